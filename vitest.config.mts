@@ -1,0 +1,14 @@
+import { fileURLToPath } from 'node:url';
+import { defineConfig } from 'vitest/config';
+
+const lib = fileURLToPath(new URL('lib', import.meta.url));
+
+export default defineConfig({
+  resolve: {
+    alias: [
+      { find: /^nestjs-distributed-lock$/, replacement: `${lib}/index.ts` },
+      { find: /^nestjs-distributed-lock\/(.+)$/, replacement: `${lib}/$1.ts` },
+    ],
+  },
+  test: { include: ['test/**/*.test.ts'], testTimeout: 60_000, hookTimeout: 90_000 },
+});
