@@ -10,5 +10,11 @@ export default defineConfig({
       { find: /^nestjs-distributed-lock\/(.+)$/, replacement: `${lib}/$1.ts` },
     ],
   },
-  test: { include: ['test/**/*.test.ts'], testTimeout: 60_000, hookTimeout: 90_000 },
+  test: {
+    include: ['test/**/*.test.ts'],
+    testTimeout: 60_000,
+    hookTimeout: 90_000,
+    globalSetup: ['test/support/global-setup.ts'],
+    maxConcurrency: 16,
+  },
 });

@@ -1,0 +1,61 @@
+// Set-up for commands that must work on a fresh clone. Plain JavaScript, since it runs before anything is installed.
+//
+// In package.json: "demo": "node scripts/prepare.mjs --build && node --import tsx path/to/demo.ts"
+// Or from another script: import { ensureInstalled } from './prepare.mjs'
+import { spawnSync } from 'node:child_process';
+import { existsSync, readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+
+const ROOT = fileURLToPath(new URL('..', import.meta.url));
+
+/**
+ * @param {string} directory
+ * @param {...string} args
+ * @returns {void}
+ */
+function npm(directory, ...args) {
+  const { status } = spawnSync('npm', args, { cwd: directory, stdio: 'inherit' });
+  if (status !== 0) process.exit(status ?? 1);
+}
+
+/**
+ * @param {string} lockFile
+ * @returns {Record<string, { version?: string, optional?: boolean }>}
+ */
+function packagesIn(lockFile) {
+  /** @type {unknown} */
+  const lock = existsSync(lockFile) ? JSON.parse(readFileSync(lockFile, 'utf8')) : { packages: {} };
+  return /** @type {{ packages: Record<string, { version?: string }> }} */ (lock).packages;
+}
+
+/**
+ * Runs `npm ci` in a directory, unless what its lock file lists is installed already.
+ * @param {string} directory
+ * @returns {boolean} whether it ran
+ */
+export function ensureInstalled(directory = ROOT) {
+  // npm writes this record last, so an interrupted install has none.
+  const installed = packagesIn(join(directory, 'node_modules/.package-lock.json'));
+  const isCurrent = Object.entries(packagesIn(join(directory, 'package-lock.json'))).every(
+    ([path, { version, optional }]) => !path || (installed[path] ? installed[path].version === version : optional),
+  );
+  if (isCurrent) return false;
+  console.log(`Installing dependencies in ${directory} with npm ci. Compiling SQLite can take two minutes.`);
+  npm(directory, 'ci', '--no-audit', '--no-fund');
+  return true;
+}
+
+/**
+ * Installs if needed, and builds dist/.
+ * @returns {void}
+ */
+export function ensureBuilt() {
+  // `npm ci` builds too, through the `prepare` script.
+  if (!ensureInstalled()) npm(ROOT, 'run', '--silent', 'build');
+}
+
+if (process.argv[1] === fileURLToPath(import.meta.url)) {
+  if (process.argv.includes('--build')) ensureBuilt();
+  else ensureInstalled();
+}

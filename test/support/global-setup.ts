@@ -1,0 +1,29 @@
+import { once } from 'node:events';
+import { createServer } from 'node:http';
+import type { AddressInfo } from 'node:net';
+import { inspect } from 'node:util';
+import type { SharedName } from './needs.js';
+import { LOOPBACK } from './ports.js';
+import { ServerPool, type SqlName } from './servers/pool.js';
+import { POOL_VARIABLE } from './shared.js';
+
+/** Keeps the shared servers in vitest's main process, where they outlast the worker that first asked for them. */
+export default async function setup(): Promise<() => Promise<void>> {
+  const pool = new ServerPool();
+  const answer = async (path = ''): Promise<string> => {
+    const [, kind, name] = path.split('/');
+    return await (kind === 'database' ? pool.createDatabase(name as SqlName) : pool.url(name as SharedName));
+  };
+  const server = createServer((request, response) => {
+    answer(request.url).then(
+      (url) => response.end(url),
+      (error: unknown) => response.writeHead(500).end(inspect(error)),
+    );
+  });
+  await once(server.listen(0, LOOPBACK), 'listening');
+  process.env[POOL_VARIABLE] = `http://${LOOPBACK}:${(server.address() as AddressInfo).port}`;
+  return async () => {
+    server.close();
+    await pool.stop();
+  };
+}
