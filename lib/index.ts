@@ -1,0 +1,39 @@
+export type {
+  Claim,
+  ClaimInfo,
+  LockBackend,
+  LockKind,
+  LockMode,
+  LockState,
+  LockStore,
+  LockTarget,
+  Owner,
+  StoreContext,
+} from './core/backend.js';
+export {
+  LockBackendError,
+  LockError,
+  type LockErrorOptions,
+  LockKeyError,
+  LockLostError,
+  LockOverloadError,
+  LockTimeoutError,
+  LockUsageError,
+} from './core/errors.js';
+export type { LockEvent } from './core/events.js';
+export type { Lock } from './core/lock.js';
+export type {
+  AcquireOptions,
+  DistributedLockOptions,
+  HoldOptions,
+  InspectOptions,
+  LockKeys,
+  LockOptions,
+} from './core/options.js';
+export { currentLock, detach } from './core/scope.js';
+export type { Duration } from './core/values.js';
+export type { LockDecorator, LockDecoratorKey, LockDecoratorOptions } from './nest/decorator-types.js';
+export { toHttpException } from './nest/http-exception.js';
+export { Locked, ReadLocked, Semaphore, WriteLocked } from './nest/lock.decorators.js';
+export { type DistributedLockAsyncOptions, DistributedLockModule } from './nest/lock.module.js';
+export { LockService } from './nest/lock.service.js';

@@ -1,0 +1,46 @@
+import { LockError, LockUsageError } from '../core/errors.js';
+import type { Lock } from '../core/lock.js';
+import type { Locker } from '../core/locker.js';
+
+/** What is known of a method when it is decorated. */
+export interface MethodInfo {
+  readonly className: string;
+  readonly name: string;
+  /** `Class.method`. */
+  readonly title: string;
+  /** `Infinity` where the compiler does not tell. */
+  readonly maxArguments: number;
+}
+
+/** One call of a decorated method. */
+export interface GuardedCall {
+  readonly locks: Locker;
+  readonly instance: object;
+  readonly args: readonly unknown[];
+  /** The same guard also runs further out, so this one re-enters whatever the options say. */
+  readonly repeated: boolean;
+  /** Aborts when the subscriber of an Observable leaves. */
+  readonly signal: AbortSignal | undefined;
+}
+
+/** What one decorator adds to a method. */
+export interface Guard {
+  /** Such as `@Locked`. */
+  readonly decorator: string;
+  /** Throws if no call on this instance could work. */
+  check(locks: Locker, instance: object): void;
+  /** Begins what the guard does between calls. */
+  start?(locks: Locker, instance: object): void;
+  /** Runs `body` under the lock, or resolves to `undefined` without it. It may throw synchronously. */
+  run(call: GuardedCall, body: (lock: Lock) => unknown): Promise<unknown>;
+}
+
+/** Runs a check, and makes its error say which decorator on which method is wrong. */
+export function blaming<T>(decorator: string, title: string, check: () => T): T {
+  try {
+    return check();
+  } catch (error) {
+    if (!(error instanceof LockError)) throw error;
+    throw new LockUsageError(`${decorator} on ${title}: ${error.message}`);
+  }
+}

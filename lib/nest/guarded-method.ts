@@ -1,0 +1,171 @@
+import { types } from 'node:util';
+import { isObservable } from 'rxjs';
+import { LockUsageError } from '../core/errors.js';
+import type { Lock } from '../core/lock.js';
+import type { Locker } from '../core/locker.js';
+import { boundLocks, requestInjection, unboundError } from './binding.js';
+import { blaming, type Guard, type MethodInfo } from './guard.js';
+import { lockedObservable } from './locked-observable.js';
+
+type Method = (this: unknown, ...args: unknown[]) => unknown;
+
+interface Layer {
+  readonly guard: Guard;
+  repeated: boolean;
+}
+
+const GUARDED_METHODS = Symbol.for('nestjs-distributed-lock.methods');
+const SYNCHRONOUS_TYPES: readonly unknown[] = [String, Number, Boolean, BigInt, Array];
+
+/** Keeps what other decorators and Nest read from a method, so that the order of decorators does not matter. */
+function disguise(wrapper: Method, original: Method): Method {
+  for (const key of Reflect.getOwnMetadataKeys(original)) {
+    Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, original), wrapper);
+  }
+  return Object.defineProperties(wrapper, { name: { value: original.name }, length: { value: original.length } });
+}
+
+/** A method with its lock decorators. */
+export class GuardedMethod {
+  /** Innermost first. */
+  private layers: Layer[] = [];
+  private outermost: Method | undefined;
+  private sealed = false;
+  private readonly returnsObservable: boolean;
+  readonly info: MethodInfo;
+
+  constructor(
+    private readonly prototype: object,
+    private readonly key: string | symbol,
+    original: Method,
+  ) {
+    const returnType = Reflect.getOwnMetadata('design:returntype', prototype, key) as Method | undefined;
+    const parameters = Reflect.getOwnMetadata('design:paramtypes', prototype, key) as unknown[] | undefined;
+    if (SYNCHRONOUS_TYPES.includes(returnType)) {
+      throw new LockUsageError(
+        'The method must return a promise or an Observable, since it has to wait. Make it async.',
+      );
+    }
+    this.returnsObservable = isObservable(returnType?.prototype);
+    const className = prototype.constructor.name;
+    const name = String(key);
+    // The two counts differ when there is a default value or a rest parameter.
+    const maxArguments = parameters?.length === original.length ? original.length : Infinity;
+    this.info = { className, name, title: `${className}.${name}`, maxArguments };
+    // A class is defined in one synchronous run, so by then every other decorator has had its turn.
+    void Promise.resolve().then(() => this.seal());
+  }
+
+  /** Wraps the method as it stands in one more guard. */
+  add(guard: Guard, current: Method): Method {
+    const inner = this.hoistOver(current);
+    const layer = { guard, repeated: false };
+    this.layers.push(layer);
+    return (this.outermost = this.wrap(layer, inner));
+  }
+
+  /** Throws if the decorators' options cannot work with this service. */
+  check(locks: Locker, instance: object): void {
+    this.seal();
+    for (const { guard } of this.layers) blaming(guard.decorator, this.info.title, () => guard.check(locks, instance));
+  }
+
+  /** Begins what the decorators do between calls. */
+  start(locks: Locker, instance: object): void {
+    for (const { guard } of this.layers) guard.start?.(locks, instance);
+  }
+
+  private seal(): void {
+    if (this.sealed) return;
+    this.sealed = true;
+    const current: unknown = Object.getOwnPropertyDescriptor(this.prototype, this.key)?.value;
+    if (typeof current === 'function') Reflect.set(this.prototype, this.key, this.hoistOver(current as Method));
+  }
+
+  /**
+   * Puts the guards outermost again if something else has wrapped them. That may be a transaction, which must commit
+   * before the release, and one wrapper cannot be told from another. The inner guards stay and re-enter, so the method
+   * is locked even if that wrapper calls it late or stops waiting for it.
+   */
+  private hoistOver(current: Method): Method {
+    if (current === this.outermost) return current;
+    for (const layer of this.layers) layer.repeated = true;
+    this.layers = this.layers.map(({ guard }) => ({ guard, repeated: false }));
+    return (this.outermost = this.layers.reduce((inner, layer) => this.wrap(layer, inner), current));
+  }
+
+  private wrap(layer: Layer, inner: Method): Method {
+    const { title } = this.info;
+    const underLock = async (
+      instance: unknown,
+      args: unknown[],
+      body: (lock: Lock) => unknown,
+      signal?: AbortSignal,
+    ): Promise<unknown> => {
+      const locks = boundLocks(instance);
+      if (!locks) throw unboundError(instance, title);
+      return await layer.guard.run(
+        { locks, instance: instance as object, args, repeated: layer.repeated, signal },
+        body,
+      );
+    };
+    const refuseLazy = (result: unknown): unknown => {
+      if (!isObservable(result) && !types.isGeneratorObject(result)) return result;
+      throw new LockUsageError(
+        `${title} gave an Observable or a generator, which would run after the lock's release. Return a promise of ` +
+          'the finished work, or declare the return type as Observable<T>: not inside a Promise, not through ' +
+          '`import type`, and with emitDecoratorMetadata on.',
+      );
+    };
+
+    function observing(this: unknown, ...args: unknown[]): unknown {
+      return lockedObservable(
+        (body, signal) => underLock(this, args, body, signal),
+        () => inner.apply(this, args),
+      );
+    }
+    function promising(this: unknown, ...args: unknown[]): unknown {
+      return underLock(this, args, async () => refuseLazy(await inner.apply(this, args)));
+    }
+    return disguise(this.returnsObservable ? observing : promising, inner);
+  }
+}
+
+function ownMethods(prototype: object): Map<string | symbol, GuardedMethod> | undefined {
+  return Reflect.getOwnMetadata(GUARDED_METHODS, prototype) as Map<string | symbol, GuardedMethod> | undefined;
+}
+
+/** The decorated methods of an instance, inherited ones included. */
+export function guardedMethodsOf(instance: object): GuardedMethod[] {
+  const prototype = Reflect.getPrototypeOf(instance);
+  return prototype ? [...(ownMethods(prototype)?.values() ?? []), ...guardedMethodsOf(prototype)] : [];
+}
+
+/** Makes a method decorator that wraps the method, where it is declared, in the guard that `createGuard` gives. */
+export function guardDecorator(
+  decorator: string,
+  createGuard: (method: MethodInfo) => Guard,
+): (target: object, key?: string | symbol, descriptor?: PropertyDescriptor) => void {
+  return (target, key, descriptor) => {
+    const className = typeof target === 'function' ? target.name : target.constructor.name;
+    blaming(decorator, key === undefined ? className : `${className}.${String(key)}`, () => {
+      if (typeof target === 'function' || key === undefined || typeof descriptor?.value !== 'function') {
+        throw new LockUsageError(
+          'Only an instance method can be decorated, and not a class, a static method, an accessor or a property. ' +
+            'Use LockService there.',
+        );
+      }
+      let methods = ownMethods(target);
+      if (!methods) {
+        methods = new Map();
+        Reflect.defineMetadata(GUARDED_METHODS, methods, target);
+        requestInjection(target);
+      }
+      const current = descriptor.value as Method;
+      const method = methods.get(key) ?? new GuardedMethod(target, key, current);
+      methods.set(key, method);
+      // Changed in place, since applyDecorators ignores what a decorator returns.
+      descriptor.value = method.add(createGuard(method.info), current);
+    });
+  };
+}

@@ -1,0 +1,33 @@
+import { ConfigurableModuleBuilder, type ConfigurableModuleAsyncOptions, Global, Module } from '@nestjs/common';
+import type { DistributedLockOptions } from '../core/options.js';
+import { LOCKS } from './binding.js';
+import { LockExceptionFilter } from './lock-exception.filter.js';
+import { LockExplorer } from './lock.explorer.js';
+import { LockService } from './lock.service.js';
+
+/** What `forRootAsync` takes: `useFactory` with `inject`, or `useClass` or `useExisting` with `createLockOptions()`. */
+export type DistributedLockAsyncOptions = ConfigurableModuleAsyncOptions<DistributedLockOptions, 'createLockOptions'>;
+
+const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } = new ConfigurableModuleBuilder<DistributedLockOptions>({
+  moduleName: 'DistributedLock',
+})
+  .setClassMethodName('forRoot')
+  .setFactoryMethodName('createLockOptions')
+  .build();
+
+/** Provides `LockService` to the whole application and serves the decorators. Import `forRoot` or `forRootAsync` once. */
+@Global()
+@Module({
+  providers: [
+    {
+      provide: LockService,
+      useFactory: (options: DistributedLockOptions) => new LockService(options),
+      inject: [MODULE_OPTIONS_TOKEN],
+    },
+    { provide: LOCKS, useExisting: LockService },
+    LockExplorer,
+    LockExceptionFilter,
+  ],
+  exports: [LockService, LOCKS],
+})
+export class DistributedLockModule extends ConfigurableModuleClass {}

@@ -1,0 +1,33 @@
+import { type BeforeApplicationShutdown, Logger } from '@nestjs/common';
+import { describeValue, LockUsageError } from '../core/errors.js';
+import { Locker } from '../core/locker.js';
+import type { DistributedLockOptions } from '../core/options.js';
+import { bind } from './binding.js';
+import { guardedMethodsOf } from './guarded-method.js';
+
+/** Takes locks and permits. Inject it, or make one with `new` outside an application and `close()` it yourself. */
+export class LockService extends Locker implements BeforeApplicationShutdown {
+  constructor(options: DistributedLockOptions) {
+    super(options, new Logger('DistributedLock'));
+  }
+
+  /** Makes the decorators of an object from `new`, `useFactory` or `useValue` use this service, and returns it. */
+  attach<Service extends object>(service: Service): Service {
+    if (typeof service !== 'object' || service === null) {
+      throw new LockUsageError(`Cannot attach ${describeValue(service)}. Expected an instance of a decorated class.`);
+    }
+    const methods = guardedMethodsOf(service);
+    for (const method of methods) method.check(this, service);
+    bind(service, this);
+    for (const method of methods) method.start(this, service);
+    return service;
+  }
+
+  /**
+   * Nest calls this after every `onModuleDestroy`, which may still take locks, and before `onApplicationShutdown`,
+   * where the clients that a back end borrows are closed.
+   */
+  beforeApplicationShutdown(): Promise<void> {
+    return this.close();
+  }
+}
