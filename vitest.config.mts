@@ -12,9 +12,12 @@ export default defineConfig({
   },
   test: {
     include: ['test/**/*.test.ts'],
+    globalSetup: ['test/support/global-setup.ts'],
+    reporters: ['default', './test/support/skip-reporter.ts'],
     testTimeout: 60_000,
     hookTimeout: 90_000,
-    globalSetup: ['test/support/global-setup.ts'],
+    // Most tests wait for a lease, so two cores carry four files. Many more would make renewals late.
+    maxWorkers: 4,
     maxConcurrency: 16,
   },
 });
