@@ -1,0 +1,2 @@
+export { instrumentLocks, type LockTelemetryOptions } from './opentelemetry/instrument.js';
+export { LockTelemetryModule } from './opentelemetry/lock-telemetry.module.js';

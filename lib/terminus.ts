@@ -1,0 +1,1 @@
+export { LockHealthIndicator, type LockHealthOptions } from './terminus/lock.health.js';
