@@ -130,3 +130,6 @@ export interface LockBackend {
   /** Called once per application, at boot. Starts to connect and returns at once, even if the store is down. */
   open(context: StoreContext): LockStore;
 }
+
+/** The reason for `drop` after `evict`. */
+export const EVICTED = 'it was evicted by forceRelease';

@@ -14,8 +14,9 @@ interface EventBase {
 }
 
 /**
- * What `events$` emits, for each key of a call. Every `acquired` is followed by one `released` or one `lost`. `failed`
- * is a wait that ended with an error of the store or of overload. Re-entry and a busy try emit nothing.
+ * What `events$` emits, for each key of a call. Every `acquired` is followed by `released` or by `lost`, or by both if
+ * it is the release that discovers an eviction. `failed` is a wait that ended with an error of the store or of
+ * overload. Re-entry and a try that gives `undefined` emit nothing.
  */
 export type LockEvent =
   | (EventBase & { readonly type: 'acquired'; readonly token: bigint })

@@ -8,7 +8,10 @@ export type LockKeys = string | readonly string[];
 export interface HoldOptions {
   /** The longest wait. `0` tries once, and `Infinity` waits for good. Default: `'30s'`. */
   readonly wait?: Duration;
-  /** A holder stuck this long is told that it lost the lock, and the lock passes on. Default: none. */
+  /**
+   * A holder stuck this long is told that it lost the lock, and the lock passes on. Default: none.
+   * `Infinity` says that a long hold is meant, so that it is not logged.
+   */
   readonly maxHold?: Duration;
   /** Keeps the lock this long, or until the process ends, without delaying the caller. Default: `0`. */
   readonly minHold?: Duration;

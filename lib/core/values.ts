@@ -54,7 +54,7 @@ export function checkOptionNames(what: string, options: unknown, known: readonly
     throw new LockUsageError(`The options of ${what} are ${describeValue(options)}. Expected an object.`);
   }
   for (const name in options) {
-    if (!known.includes(name)) {
+    if (!known.includes(name) && (options as Record<string, unknown>)[name] !== undefined) {
       throw new LockUsageError(`There is no option "${name}" for ${what}. Expected one of: ${known.join(', ')}.`);
     }
   }

@@ -1,0 +1,152 @@
+import type { Claim, LockKind, LockMode } from './backend.js';
+import type { Call } from './call.js';
+import { quote } from './errors.js';
+import { Hold } from './hold.js';
+import type { Lane } from './lane.js';
+import type { Place, Waiter } from './waiter.js';
+
+/** Part of the stored format: a holder's token is its claim's token times this, plus its turn. */
+const TURNS_PER_CLAIM = 64;
+const TOKEN_STEP = BigInt(TURNS_PER_CLAIM);
+
+/** A holder gives up after this share of the lease. The rest covers clock drift and a timer that fires late. */
+const TRUSTED_SHARE = 0.9;
+
+/** A turn starts only with this share of the lease ahead of it, so that it outlives a blip of a third of a lease. */
+const FRESH_SHARE = 0.4;
+
+const sharesClaims = ({ mode, limits }: Call): boolean =>
+  (mode === 'exclusive' || mode === 'write') && limits.minHoldMs === 0 && limits.waitMs > 0;
+
+/**
+ * One claim in the store, and the callers who take turns under it without a round trip. A caller that cannot share a
+ * claim is a batch of one.
+ */
+export class Batch implements Claim, Place {
+  readonly id: string;
+  readonly key: string;
+  readonly kind: LockKind;
+  readonly mode: LockMode;
+  readonly permits: number;
+  readonly tryOnly: boolean;
+  readonly label: string | undefined;
+  /** The lease that the store confirmed, or 0 while it has not answered. */
+  leaseMs = 0;
+  heldUntilMonoMs = -Infinity;
+  private openUntilMonoMs: number;
+  private waiters: Waiter[];
+  private turnsTaken = 0;
+  private token: bigint | undefined;
+  private holder: Hold | undefined;
+  /** The holder that is waiting for the release, which may yet reveal an eviction. */
+  private leaver: Hold | undefined;
+  private ended = false;
+
+  constructor(
+    readonly lane: Lane,
+    first: Waiter,
+  ) {
+    const { call } = first;
+    const { batchWindowMs } = lane.connection.runtime.settings;
+    this.id = lane.connection.nextClaimId();
+    this.key = lane.key;
+    this.kind = lane.kind;
+    this.mode = call.mode;
+    this.permits = call.permits;
+    this.tryOnly = call.limits.waitMs === 0;
+    this.label = call.label;
+    this.openUntilMonoMs = batchWindowMs > 0 && sharesClaims(call) ? performance.now() + batchWindowMs : -Infinity;
+    this.waiters = [first];
+    first.place = this;
+  }
+
+  /** Whether the store confirmed the claim lately. */
+  get fresh(): boolean {
+    return this.heldUntilMonoMs - performance.now() >= this.leaseMs * FRESH_SHARE;
+  }
+
+  /** Takes `waiter` in, if it may share this claim. */
+  join(waiter: Waiter): boolean {
+    const { call } = waiter;
+    if (this.ended || this.turnsTaken + this.waiters.length >= TURNS_PER_CLAIM) return false;
+    // The store shows one label for the claim, and it must be true of whoever holds it.
+    if (call.mode !== this.mode || call.label !== this.label || !sharesClaims(call)) return false;
+    if (performance.now() > this.openUntilMonoMs) return false;
+    this.waiters.push(waiter);
+    waiter.place = this;
+    return true;
+  }
+
+  withdraw(waiter: Waiter): void {
+    this.waiters = this.waiters.filter((other) => other !== waiter);
+    if (this.waiters.length === 0 && !this.holder) void this.end();
+  }
+
+  confirm(sentAtMonoMs: number, leaseMs: number): void {
+    this.leaseMs = leaseMs;
+    this.heldUntilMonoMs = Math.max(this.heldUntilMonoMs, sentAtMonoMs + leaseMs * TRUSTED_SHARE);
+    this.startTurn();
+  }
+
+  grant(token: bigint): void {
+    this.token ??= token;
+    this.startTurn();
+  }
+
+  refuse(): void {
+    for (const waiter of this.waiters) waiter.refuse();
+  }
+
+  drop(reason: string): void {
+    // Past the deadline the claim may have expired after the work had ended, which is no loss.
+    if (this.leaver && performance.now() < this.heldUntilMonoMs) this.leaver.lose(reason);
+    if (this.ended) return;
+    const { waiters, holder } = this;
+    this.waiters = [];
+    // A listener to the loss may ask for the key at once, and must not get a turn under this claim.
+    this.openUntilMonoMs = -Infinity;
+    // The holder hears first: the release below may let somebody else in.
+    holder?.lose(reason);
+    void this.end();
+    for (const waiter of waiters) {
+      if (waiter.place === this) this.lane.connection.laneOf(this.kind, this.key).submit(waiter);
+    }
+  }
+
+  fail(cause: Error): void {
+    const { connection } = this.lane;
+    for (const waiter of this.waiters) waiter.abort(connection.unreachable(`lock ${quote(this.key)}`, cause, this.key));
+  }
+
+  /** Passes the lock to the next member, or else frees the claim and returns the store's answer. */
+  endTurn(): Promise<void> | undefined {
+    const { holder } = this;
+    this.holder = undefined;
+    if (this.waiters.length === 0) {
+      this.leaver = holder;
+      return this.end();
+    }
+    this.startTurn();
+    return undefined;
+  }
+
+  /** Stops caring for the claim without freeing it, because its holder may still be at work. */
+  abandon(): void {
+    this.ended = true;
+  }
+
+  private startTurn(): void {
+    if (this.ended || this.holder || this.token === undefined || !this.fresh) return;
+    const waiter = this.waiters.shift();
+    if (!waiter) return;
+    this.holder = new Hold(this, waiter.call, this.token * TOKEN_STEP + BigInt(this.turnsTaken++));
+    waiter.admit(this.holder.root);
+  }
+
+  private end(): Promise<void> | undefined {
+    if (this.ended) return undefined;
+    this.ended = true;
+    this.lane.claimEnded();
+    return this.lane.connection.store.release(this);
+  }
+}

@@ -1,0 +1,83 @@
+import type { LockKind, LockMode } from './backend.js';
+import type { Connection } from './connection.js';
+import { describeValue, LockUsageError, quote } from './errors.js';
+import { textProblem } from './keys.js';
+import type { AcquireOptions, InspectOptions } from './options.js';
+import { LIMIT_NAMES, readLimits, type Limits } from './settings.js';
+import { parseCount, parseFlag } from './values.js';
+
+/** What a caller asked for, checked, apart from the keys. */
+export interface Call {
+  readonly connection: Connection;
+  readonly kind: LockKind;
+  readonly mode: LockMode;
+  readonly permits: number;
+  readonly limits: Limits;
+  /** A busy key gives `undefined` and not an error. */
+  readonly optional: boolean;
+  readonly signal: AbortSignal | undefined;
+  readonly label: string | undefined;
+  readonly template: string | undefined;
+}
+
+/** The mode of a call, and its permits as the caller gave them. */
+export interface Recipe {
+  readonly mode: LockMode;
+  readonly permits?: unknown;
+}
+
+/** The option names of `withLock`, of `acquire` and of `inspect`. */
+export const LOCK_OPTION_NAMES = [...LIMIT_NAMES, 'signal', 'backend', 'label', 'template'];
+export const ACQUIRE_OPTION_NAMES = [...LOCK_OPTION_NAMES, 'mode', 'permits'];
+export const INSPECT_OPTION_NAMES = [...ACQUIRE_OPTION_NAMES, 'semaphore'];
+
+const MAX_LABEL_BYTES = 256;
+
+/** The recipe that `acquire`'s options ask for. */
+export function recipeOf({ mode = 'exclusive', permits }: AcquireOptions): Recipe {
+  if (!['exclusive', 'read', 'write'].includes(mode)) {
+    throw new LockUsageError(`The option "mode" is ${describeValue(mode)}. Expected 'exclusive', 'read' or 'write'.`);
+  }
+  if (permits === undefined) return { mode };
+  if (mode === 'exclusive') return { mode: 'semaphore', permits };
+  throw new LockUsageError(`A semaphore has no ${quote(mode)} mode. Give either "mode" or "permits".`);
+}
+
+/** The queue that `inspect`'s options mean. */
+export function kindOf({ semaphore = false, permits }: InspectOptions): LockKind {
+  return parseFlag('semaphore', semaphore) || permits !== undefined ? 'semaphore' : 'lock';
+}
+
+/** Checks a call's options, or throws a `LockUsageError`. */
+export function readCall(connection: Connection, recipe: Recipe, options: AcquireOptions, optional: boolean): Call {
+  const { mode } = recipe;
+  const { signal, label, template } = options;
+  const shared = mode === 'read' || mode === 'semaphore';
+  if (shared && connection.backend.exclusiveOnly) {
+    throw new LockUsageError(
+      `The lock back end ${connection.title} has exclusive locks only. ` +
+        `For a ${mode === 'read' ? 'read lock' : 'semaphore'}, use redisBackend(), zookeeperBackend() or typeormBackend().`,
+    );
+  }
+  if (signal !== undefined && typeof (signal as Partial<AbortSignal> | null)?.addEventListener !== 'function') {
+    throw new LockUsageError(`The option "signal" is ${describeValue(signal)}. Expected an AbortSignal.`);
+  }
+  const problem = label === undefined ? undefined : textProblem(label, MAX_LABEL_BYTES);
+  if (problem !== undefined) {
+    throw new LockUsageError(
+      `The label ${describeValue(label)} ${problem}. Use well-formed text of at most ${MAX_LABEL_BYTES} bytes.`,
+    );
+  }
+  const defaults = connection.runtime.settings.limits;
+  return {
+    connection,
+    kind: mode === 'semaphore' ? 'semaphore' : 'lock',
+    mode,
+    permits: mode === 'semaphore' ? parseCount('permits', recipe.permits) : 1,
+    limits: readLimits(options, optional ? { ...defaults, waitMs: 0 } : defaults),
+    optional,
+    signal,
+    label,
+    template,
+  };
+}

@@ -1,0 +1,197 @@
+import type { Observable } from 'rxjs';
+import type { LockMode, LockState, LockStore, LockTarget } from './backend.js';
+import {
+  ACQUIRE_OPTION_NAMES,
+  INSPECT_OPTION_NAMES,
+  kindOf,
+  LOCK_OPTION_NAMES,
+  readCall,
+  recipeOf,
+  type Call,
+  type Recipe,
+} from './call.js';
+import { Connection } from './connection.js';
+import { Election, type ElectOptions, type Leadership } from './election.js';
+import { describeValue, LockUsageError, quote } from './errors.js';
+import type { LockEvent } from './events.js';
+import { checkKey, checkPrefix, orderKeys } from './keys.js';
+import type { Lock } from './lock.js';
+import type {
+  AcquireOptions,
+  DistributedLockOptions,
+  InspectOptions,
+  LockKeys,
+  LockLogger,
+  LockOptions,
+} from './options.js';
+import { Runtime } from './runtime.js';
+import { detach, runInside } from './scope.js';
+import { readSettings, unknownBackend } from './settings.js';
+import { shutDown } from './shutdown.js';
+import { take } from './take.js';
+import { checkOptionNames } from './values.js';
+
+/** Work to run under a lock. */
+export type LockedWork<T> = (lock: Lock) => T;
+
+const EXCLUSIVE: Recipe = { mode: 'exclusive' };
+const READ: Recipe = { mode: 'read' };
+const WRITE: Recipe = { mode: 'write' };
+const NO_OPTIONS: InspectOptions = {};
+
+/** The locks of one application. It knows neither Nest nor any store. */
+export class Locker {
+  /** What happens to this application's locks. It completes at shutdown. */
+  readonly events$: Observable<LockEvent>;
+  /** The names of the back ends. A lone `backend` is named `'default'`. */
+  readonly backendNames: readonly string[];
+  readonly #runtime: Runtime;
+  readonly #connections = new Map<string, Connection>();
+  readonly #elections = new Set<Election>();
+  #closed: Promise<void> | undefined;
+
+  constructor(options: DistributedLockOptions, logger: LockLogger) {
+    const runtime = new Runtime(readSettings(options), logger);
+    this.#runtime = runtime;
+    this.events$ = runtime.events.asObservable();
+    this.backendNames = [...runtime.settings.backends.keys()];
+    try {
+      for (const [name, backend] of runtime.settings.backends) {
+        // Sockets and timers keep the scope that they were made in.
+        detach(() => this.#connections.set(name, new Connection(name, backend, runtime)));
+      }
+    } catch (error) {
+      // The stores that did open would keep a process alive that failed to boot.
+      for (const { store } of this.#connections.values()) void store.close();
+      throw error;
+    }
+  }
+
+  /** Runs `fn` under the exclusive lock of a key, or of several, and returns its result. */
+  withLock<T>(keys: LockKeys, fn: LockedWork<T>, options?: LockOptions): Promise<Awaited<T>> {
+    return this.#run(keys, fn, options, EXCLUSIVE) as Promise<Awaited<T>>;
+  }
+
+  /** Runs `fn` beside other readers, with writers kept out. */
+  withReadLock<T>(keys: LockKeys, fn: LockedWork<T>, options?: LockOptions): Promise<Awaited<T>> {
+    return this.#run(keys, fn, options, READ) as Promise<Awaited<T>>;
+  }
+
+  /** Runs `fn` with readers and other writers kept out. */
+  withWriteLock<T>(keys: LockKeys, fn: LockedWork<T>, options?: LockOptions): Promise<Awaited<T>> {
+    return this.#run(keys, fn, options, WRITE) as Promise<Awaited<T>>;
+  }
+
+  /** Runs `fn` as one of at most `permits` holders. */
+  withSemaphore<T>(keys: LockKeys, permits: number, fn: LockedWork<T>, options?: LockOptions): Promise<Awaited<T>> {
+    return this.#run(keys, fn, options, { mode: 'semaphore', permits }) as Promise<Awaited<T>>;
+  }
+
+  /** Runs `fn` if the lock is free, and gives `undefined` if it is busy. It waits only if `options.wait` says so. */
+  tryWithLock<T>(keys: LockKeys, fn: LockedWork<T>, options?: AcquireOptions): Promise<Awaited<T> | undefined> {
+    return this.#run(keys, fn, options, undefined);
+  }
+
+  /** Takes a lock that you release yourself, or with `await using`. */
+  async acquire(keys: LockKeys, options: AcquireOptions = NO_OPTIONS): Promise<Lock> {
+    return (await take(this.#readCall(options, undefined, false), orderKeys(keys))) as Lock;
+  }
+
+  /** Like `acquire`, but gives `undefined` if the lock is busy. It waits only if `options.wait` says so. */
+  async tryAcquire(keys: LockKeys, options: AcquireOptions = NO_OPTIONS): Promise<Lock | undefined> {
+    return await take(this.#readCall(options, undefined, true), orderKeys(keys));
+  }
+
+  /** Who holds a key and who waits for it, across all processes. */
+  async inspect(key: string, options: InspectOptions = NO_OPTIONS): Promise<LockState> {
+    const [connection, target] = this.#readTarget(key, options);
+    return await connection.ask(`inspect ${quote(key)}`, (store) => store.inspect(target, true), key);
+  }
+
+  /** Evicts the holders of a key and tells them. They may still be at work when the next caller enters. */
+  async forceRelease(key: string, options: InspectOptions = NO_OPTIONS): Promise<void> {
+    const [connection, target] = this.#readTarget(key, options);
+    await connection.ask(`release ${quote(key)}`, (store) => store.evict(target), key);
+  }
+
+  /** The locks and semaphores in use whose key starts with `prefix`, across all processes, sorted by key. */
+  async list(prefix = '', options: Pick<LockOptions, 'backend'> = NO_OPTIONS): Promise<LockTarget[]> {
+    checkPrefix(prefix);
+    checkOptionNames('list()', options, ['backend']);
+    const targets = await this.#connectionOf(options.backend).ask('list locks', (store) => store.list(prefix));
+    const before = (a: LockTarget, b: LockTarget): boolean => (a.key === b.key ? a.kind < b.kind : a.key < b.key);
+    return targets.map(({ key, kind }) => ({ key, kind })).sort((a, b) => (before(a, b) ? -1 : 1));
+  }
+
+  /** Resolves if the back end answers, and rejects with `LockBackendError` if not. */
+  async ping(backend?: string): Promise<void> {
+    await this.#connectionOf(backend).ask('reach the store', (store) => store.ping());
+  }
+
+  /** Throws what a call with these options would be refused with, so that a mistake can fail the boot. */
+  check(options: AcquireOptions, mode: LockMode = 'exclusive'): void {
+    checkOptionNames('a lock call', options, ACQUIRE_OPTION_NAMES);
+    readCall(this.#connectionOf(options.backend), { mode, permits: options.permits ?? 1 }, options, false);
+  }
+
+  /** The opened store of a back end, for tools that share its connection. */
+  storeOf(backend?: string): LockStore {
+    return this.#connectionOf(backend).store;
+  }
+
+  /** Stands for election. `LeaderService.elect` is the same. */
+  elect(name: string, takeLeadership: LockedWork<unknown>, options: ElectOptions = {}): Leadership {
+    const election = new Election(this, this.#runtime, name, takeLeadership, options);
+    this.#elections.add(election);
+    if (this.#closed) election.resign();
+    void detach(() => election.stand()).then(() => this.#elections.delete(election));
+    return election;
+  }
+
+  /** Ends leaderships, rejects waiters, gives running holders `shutdownTimeout` to finish, and closes the stores. */
+  close(): Promise<void> {
+    for (const election of this.#elections) election.resign();
+    return (this.#closed ??= shutDown(this.#runtime, [...this.#connections.values()]));
+  }
+
+  /** Without a recipe, the options give it, and a busy key gives `undefined`. */
+  async #run<T>(
+    keys: LockKeys,
+    fn: LockedWork<T>,
+    options: AcquireOptions = NO_OPTIONS,
+    recipe: Recipe | undefined,
+  ): Promise<Awaited<T> | undefined> {
+    if (typeof fn !== 'function') {
+      throw new LockUsageError(`The work to run under the lock is ${describeValue(fn)}. Expected a function.`);
+    }
+    const lock = await take(this.#readCall(options, recipe, recipe === undefined), orderKeys(keys));
+    if (!lock) return undefined;
+    let result: Awaited<T>;
+    try {
+      lock.assertHeld();
+      result = await runInside(lock, fn);
+    } catch (error) {
+      await lock.release();
+      throw lock.lossOr(error);
+    }
+    await lock.release();
+    if (lock.loss) throw lock.loss;
+    return result;
+  }
+
+  #readCall(options: AcquireOptions, recipe: Recipe | undefined, optional: boolean): Call {
+    checkOptionNames('a lock call', options, recipe ? LOCK_OPTION_NAMES : ACQUIRE_OPTION_NAMES);
+    return readCall(this.#connectionOf(options.backend), recipe ?? recipeOf(options), options, optional);
+  }
+
+  #readTarget(key: string, options: InspectOptions): [Connection, LockTarget] {
+    checkOptionNames('inspect() or forceRelease()', options, INSPECT_OPTION_NAMES);
+    return [this.#connectionOf(options.backend), { key: checkKey(key), kind: kindOf(options) }];
+  }
+
+  #connectionOf(name = this.#runtime.settings.defaultBackend): Connection {
+    const connection = this.#connections.get(name);
+    if (!connection) throw unknownBackend(name, this.backendNames);
+    return connection;
+  }
+}
