@@ -28,12 +28,13 @@ const JDK = 'default-jdk-headless';
 /** What tests run, as Debian package → the program or file that shows it is there. */
 const INSTALLS = {
   'redis-server': { 'redis-server': 'redis-server' },
-  'zookeeper-server': { zookeeper: classPath('zookeeper'), [JDK]: 'java' },
+  'zookeeper-server': { zookeeper: classPath('zookeeper'), 'libslf4j-java': classPath('slf4j-simple'), [JDK]: 'java' },
   'postgres-server': { postgresql: 'initdb', procps: 'pgrep' },
   'mariadb-server': { 'mariadb-server': 'mariadbd' },
   curator: {
     'libcurator-recipes-java': classPath('curator-recipes'),
     zookeeper: classPath('zookeeper'),
+    'libslf4j-java': classPath('slf4j-simple'),
     [JDK]: 'javac',
   },
   pgbouncer: { pgbouncer: 'pgbouncer' },
