@@ -30,8 +30,12 @@ type IsLazy<Result> = unknown extends Result
     : true;
 
 /** Decorates a method that returns a promise or an Observable, and whose arguments fit `Args`. */
-export type LockDecorator<Args extends unknown[] = []> = <Method>(
-  target: object,
-  key: string | symbol,
-  descriptor: TypedPropertyDescriptor<Method> & Fault<Args, Method>,
-) => void;
+export interface LockDecorator<Args extends unknown[] = []> {
+  <Method>(
+    target: object,
+    key: string | symbol,
+    descriptor: TypedPropertyDescriptor<Method> & Fault<Args, Method>,
+  ): void;
+  /** Cannot be called. It makes the decorator fit `applyDecorators`, which knows nothing of the method's type. */
+  (this: never, target: object, key: string | symbol, descriptor: PropertyDescriptor): void;
+}

@@ -27,8 +27,8 @@ export interface GuardedCall {
 export interface Guard {
   /** Such as `@Locked`. */
   readonly decorator: string;
-  /** Throws if no call on this instance could work. */
-  check(locks: Locker, instance: object): void;
+  /** Throws if no call could work. */
+  check(locks: Locker): void;
   /** Begins what the guard does between calls. */
   start?(locks: Locker, instance: object): void;
   /** Runs `body` under the lock, or resolves to `undefined` without it. It may throw synchronously. */
@@ -43,4 +43,11 @@ export function blaming<T>(decorator: string, title: string, check: () => T): T 
     if (!(error instanceof LockError)) throw error;
     throw new LockUsageError(`${decorator} on ${title}: ${error.message}`);
   }
+}
+
+/** Tells a decorator's key from its options. Either may be left out. */
+export function splitArguments(given: readonly unknown[]): [key: unknown, options: unknown] {
+  const [first, second = {}] = given;
+  const optionsOnly = given.length === 1 && typeof first === 'object' && first !== null && !Array.isArray(first);
+  return optionsOnly ? [undefined, first] : [first, second];
 }

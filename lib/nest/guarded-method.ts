@@ -65,9 +65,9 @@ export class GuardedMethod {
   }
 
   /** Throws if the decorators' options cannot work with this service. */
-  check(locks: Locker, instance: object): void {
+  check(locks: Locker): void {
     this.seal();
-    for (const { guard } of this.layers) blaming(guard.decorator, this.info.title, () => guard.check(locks, instance));
+    for (const { guard } of this.layers) blaming(guard.decorator, this.info.title, () => guard.check(locks));
   }
 
   /** Begins what the decorators do between calls. */

@@ -1,4 +1,5 @@
 import { describeValue, LockKeyError, LockUsageError, quote } from '../core/errors.js';
+import { checkKey } from '../core/keys.js';
 import type { LockKeys } from '../core/options.js';
 import type { MethodInfo } from './guard.js';
 import { parseKeyTemplate } from './key-template.js';
@@ -43,6 +44,7 @@ function fromTemplates(sources: readonly string[], method: MethodInfo): KeySourc
           `${method.maxArguments} parameter(s). The first is {0}.`,
       );
     }
+    if (template.lastArgument < 0) checkKey(template.render([]));
     return template;
   });
   const only = templates.length === 1 ? templates[0] : undefined;

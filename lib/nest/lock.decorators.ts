@@ -3,7 +3,7 @@ import { describeValue, LockUsageError } from '../core/errors.js';
 import type { AcquireOptions } from '../core/options.js';
 import { checkOptionNames, parseCount } from '../core/values.js';
 import type { LockDecorator, LockDecoratorKey, LockDecoratorOptions } from './decorator-types.js';
-import type { Guard } from './guard.js';
+import { type Guard, splitArguments } from './guard.js';
 import { guardDecorator } from './guarded-method.js';
 import { defaultKey, parseKeySource } from './key-source.js';
 
@@ -25,12 +25,10 @@ export interface SemaphoreDecoratorFactory {
 
 const OPTION_NAMES = ['wait', 'maxHold', 'minHold', 'reentrant', 'ifBusy', 'backend', 'label'];
 
-function isOptions(value: unknown): boolean {
-  return typeof value === 'object' && value !== null && !Array.isArray(value);
-}
+const REPEAT = Symbol.for('nestjs-distributed-lock.repeat');
 
 function lockDecorator(decorator: string, mode: LockMode, given: unknown[], permits?: unknown): LockDecorator {
-  const [key, ownOptions = {}] = given.length === 1 && isOptions(given[0]) ? [undefined, given[0]] : given;
+  const [key, ownOptions] = splitArguments(given);
   return guardDecorator(decorator, (method): Guard => {
     checkOptionNames('this decorator', ownOptions, OPTION_NAMES);
     const { ifBusy = 'throw', label = method.title, ...rest } = ownOptions as LockDecoratorOptions;
@@ -47,10 +45,10 @@ function lockDecorator(decorator: string, mode: LockMode, given: unknown[], perm
 
     return {
       decorator,
-      check: (locks) => void locks.check({ ...options, ...kind }, mode),
+      check: (locks) => locks.check({ ...options, ...kind }, mode),
       run({ locks, instance, args, repeated, signal }, body): Promise<unknown> {
         const keys = source.keysOf(instance, args);
-        const callOptions = repeated || signal ? { ...options, signal, ...(repeated && { reentrant: true }) } : options;
+        const callOptions = repeated || signal ? { ...options, signal, ...(repeated && { [REPEAT]: true }) } : options;
         if (ifBusy === 'skip') return locks.tryWithLock(keys, body, { ...callOptions, ...kind });
         switch (mode) {
           case 'exclusive':

@@ -17,7 +17,7 @@ export class LockExplorer implements OnModuleInit, OnApplicationBootstrap {
     try {
       this.refuseSecondModule();
       for (const instance of this.instances()) {
-        for (const method of guardedMethodsOf(instance)) method.check(this.locks, instance);
+        for (const method of guardedMethodsOf(instance)) method.check(this.locks);
       }
     } catch (error) {
       // Nest runs no shutdown hook after a failed boot, and open connections would keep the process alive.

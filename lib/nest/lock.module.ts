@@ -1,6 +1,7 @@
 import { ConfigurableModuleBuilder, type ConfigurableModuleAsyncOptions, Global, Module } from '@nestjs/common';
 import type { DistributedLockOptions } from '../core/options.js';
 import { LOCKS } from './binding.js';
+import { LeaderService } from './leader.service.js';
 import { LockExceptionFilter } from './lock-exception.filter.js';
 import { LockExplorer } from './lock.explorer.js';
 import { LockService } from './lock.service.js';
@@ -15,7 +16,7 @@ const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } = new ConfigurableModule
   .setFactoryMethodName('createLockOptions')
   .build();
 
-/** Provides `LockService` to the whole application and serves the decorators. Import `forRoot` or `forRootAsync` once. */
+/** Provides `LockService` and `LeaderService` everywhere, and serves the decorators. Import `forRoot` or `forRootAsync` once. */
 @Global()
 @Module({
   providers: [
@@ -25,9 +26,10 @@ const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } = new ConfigurableModule
       inject: [MODULE_OPTIONS_TOKEN],
     },
     { provide: LOCKS, useExisting: LockService },
+    LeaderService,
     LockExplorer,
     LockExceptionFilter,
   ],
-  exports: [LockService, LOCKS],
+  exports: [LockService, LeaderService, LOCKS],
 })
 export class DistributedLockModule extends ConfigurableModuleClass {}

@@ -17,7 +17,7 @@ export class LockService extends Locker implements BeforeApplicationShutdown {
       throw new LockUsageError(`Cannot attach ${describeValue(service)}. Expected an instance of a decorated class.`);
     }
     const methods = guardedMethodsOf(service);
-    for (const method of methods) method.check(this, service);
+    for (const method of methods) method.check(this);
     bind(service, this);
     for (const method of methods) method.start(this, service);
     return service;

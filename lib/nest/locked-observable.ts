@@ -7,10 +7,10 @@ type UnderLock = (body: (lock: Lock) => Promise<void>, signal: AbortSignal) => P
 
 /** The values of `source`, until it ends, the lock is lost or the subscriber leaves. */
 function whileHeld(source: Observable<unknown>, lock: Lock, left: AbortSignal): Observable<unknown> {
-  lock.assertHeld();
+  lock.signal.throwIfAborted();
+  const lost = fromEvent(lock.signal, 'abort').pipe(tap(() => lock.signal.throwIfAborted()));
   return source.pipe(
-    // After a loss this only completes: the core then rejects, as it does for any other call.
-    takeUntil(merge(fromEvent(lock.signal, 'abort'), fromEvent(left, 'abort'))),
+    takeUntil(merge(lost, fromEvent(left, 'abort'))),
     // A subscriber that takes one value and leaves would never hear of a loss that is reported at the end.
     tap(() => lock.assertHeld()),
   );

@@ -1,0 +1,82 @@
+import { once } from 'node:events';
+import { hostname } from 'node:os';
+import { defer, first, firstValueFrom, map, merge, repeat } from 'rxjs';
+import type { ClaimInfo, LockState, LockStore } from '../core/backend.js';
+import type { ElectOptions, Leadership } from '../core/election.js';
+import type { Lock } from '../core/lock.js';
+import type { Locker } from '../core/locker.js';
+
+const FIRST_OUTCOME_POLLS = { count: 40, delay: 50 };
+
+const isOurs = ({ host, pid }: ClaimInfo): boolean => pid === process.pid && host === hostname();
+const showsDefeat = ({ holders, waiters }: LockState): boolean => waiters.some(isOurs) || !holders.every(isOurs);
+
+function isLost(lock: Lock): boolean {
+  try {
+    lock.assertHeld();
+    return false;
+  } catch {
+    return true;
+  }
+}
+
+/** One application's part in the election of `@LeaderOnly` methods. It keeps the lead between their calls. */
+export class Candidacy {
+  /** By store, so that naming the default back end and leaving it out mean the same election. */
+  private static readonly all = new WeakMap<LockStore, Map<string, Candidacy>>();
+
+  private readonly leadership: Leadership;
+  private readonly calls = new Set<Promise<unknown>>();
+  private term: Lock | undefined;
+  private firstOutcome: Promise<unknown> | undefined;
+
+  private constructor(
+    private readonly locks: Locker,
+    private readonly name: string,
+    private readonly options: ElectOptions,
+  ) {
+    this.leadership = locks.elect(name, (lock) => this.serve(lock), options);
+  }
+
+  /** The application's candidacy for `name`, which begins now unless it has already. */
+  static of(locks: Locker, name: string, options: ElectOptions): Candidacy {
+    const store = locks.storeOf(options.backend);
+    const byName = Candidacy.all.get(store) ?? new Map<string, Candidacy>();
+    const candidacy = byName.get(name) ?? new Candidacy(locks, name, options);
+    Candidacy.all.set(store, byName.set(name, candidacy));
+    return candidacy;
+  }
+
+  /** Runs `body` inside the leadership's lock if this process leads, and gives `undefined` if not. */
+  async run(body: (lock: Lock) => unknown): Promise<unknown> {
+    await (this.firstOutcome ??= this.awaitFirstOutcome());
+    if (!this.term || !this.leadership.isLeader) return undefined;
+    const call = this.term.run(body);
+    this.calls.add(call);
+    try {
+      return await call;
+    } finally {
+      this.calls.delete(call);
+    }
+  }
+
+  /** Without this, a call right after boot would run nowhere, since no instance has heard yet that it leads. */
+  private awaitFirstOutcome(): Promise<unknown> {
+    const victory = this.leadership.isLeader$.pipe(first(Boolean));
+    const defeat = defer(() => this.locks.inspect(this.name, { backend: this.options.backend })).pipe(
+      repeat(FIRST_OUTCOME_POLLS),
+      map(showsDefeat),
+      first(Boolean),
+    );
+    // An outage, which the core logs, a shutdown and the last poll each leave this process a follower for now.
+    return firstValueFrom(merge(victory, defeat)).catch(() => undefined);
+  }
+
+  private async serve(lock: Lock): Promise<void> {
+    this.term = lock;
+    if (!lock.signal.aborted) await once(lock.signal, 'abort');
+    this.term = undefined;
+    // After a loss there is no lead to keep for them, and a stuck call would keep this process out of the election.
+    if (!isLost(lock)) await Promise.allSettled(this.calls);
+  }
+}

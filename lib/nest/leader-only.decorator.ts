@@ -1,0 +1,35 @@
+import type { ElectOptions } from '../core/election.js';
+import { checkKey } from '../core/keys.js';
+import type { Locker } from '../core/locker.js';
+import { checkOptionNames } from '../core/values.js';
+import { Candidacy } from './candidacy.js';
+import type { LockDecorator } from './decorator-types.js';
+import { type Guard, splitArguments } from './guard.js';
+import { guardDecorator } from './guarded-method.js';
+
+/** The options of `@LeaderOnly`. */
+export type LeaderOnlyOptions = Pick<ElectOptions, 'backend' | 'label'>;
+
+/**
+ * Runs the method only on the instance that leads the election `name`, by default `Class.method`. Elsewhere a call
+ * gives `undefined`. Methods that share a name run on the same instance.
+ */
+export function LeaderOnly(name?: string, options?: LeaderOnlyOptions): LockDecorator;
+export function LeaderOnly(options: LeaderOnlyOptions): LockDecorator;
+export function LeaderOnly(...given: unknown[]): LockDecorator {
+  const [givenName, ownOptions] = splitArguments(given);
+  return guardDecorator('@LeaderOnly', (method): Guard => {
+    checkOptionNames('this decorator', ownOptions, ['backend', 'label']);
+    const { backend, label = method.title } = ownOptions as LeaderOnlyOptions;
+    const options = { backend, label };
+    const name = givenName === undefined ? undefined : checkKey(givenName);
+    const candidacyOf = (locks: Locker, instance: object): Candidacy =>
+      Candidacy.of(locks, name ?? `${instance.constructor.name}.${method.name}`, options);
+    return {
+      decorator: '@LeaderOnly',
+      check: (locks) => locks.check(options),
+      start: candidacyOf,
+      run: ({ locks, instance }, body) => candidacyOf(locks, instance).run(body),
+    };
+  });
+}
