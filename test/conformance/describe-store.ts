@@ -1,0 +1,40 @@
+import { type ConformanceFixture, conformanceCases } from 'nestjs-distributed-lock/testing';
+import { afterAll, beforeAll, describe, it } from 'vitest';
+import { type CaseDefinition, Scene } from '../../lib/conformance/scene.js';
+import { meets } from '../../lib/conformance/suite.js';
+import { lacks } from '../support/index.js';
+import { processCases } from './process-cases.js';
+import { fixtureOf, type RunningStore, type Store } from './store.js';
+
+/** Registers the suite that back-end authors get. */
+export function describeSuite(fixture: ConformanceFixture): void {
+  describe.concurrent('suite', () => {
+    for (const { group, name, run } of conformanceCases(fixture)) it(`${group}: ${name}`, run);
+  });
+}
+
+/** Registers those of the cases that apply to the fixture. */
+export function registerCases(fixture: ConformanceFixture, cases: readonly CaseDefinition[]): void {
+  for (const { name, needs, run } of cases) {
+    if (meets(fixture, needs)) it(name, () => Scene.play(fixture, run), 180_000);
+  }
+}
+
+/**
+ * Starts the store, and registers the conformance suite and the cases with real processes. `more` may register others.
+ *
+ *     describeStore({ name: 'Valkey', needs: [], start: async () => runningRedis(await startValkey()) });
+ */
+export function describeStore(store: Store, more?: (fixture: ConformanceFixture) => void): void {
+  describe.skipIf(lacks(...store.needs))(store.name, () => {
+    let running: RunningStore | undefined;
+    beforeAll(async () => void (running = await store.start()));
+    afterAll(() => running?.stop?.());
+    const fixture = fixtureOf(store, () => running!);
+
+    describeSuite(fixture);
+    // After the suite and not beside it: a process that starts takes the CPU that renewals need.
+    describe('processes', () => describe.concurrent('of their own', () => registerCases(fixture, processCases)));
+    more?.(fixture);
+  });
+}

@@ -1,0 +1,124 @@
+import assert from 'node:assert/strict';
+import type { ConformanceFixture } from 'nestjs-distributed-lock/testing';
+import { describe } from 'vitest';
+import { check } from '../../lib/conformance/scene.js';
+import { Gauge, sleep, times, until } from '../../lib/conformance/tools.js';
+import { registerCases } from './describe-store.js';
+import { assertEndsByItself } from './process-cases.js';
+import { spaceOf, startWorker } from './start-worker.js';
+import { trafficOf } from './store.js';
+
+const DEFAULTS = { lease: undefined, shutdownTimeout: undefined };
+
+/** These mostly wait, so they run side by side. */
+const waitingCases = [
+  check('serves 100 requests of 20 ms on two instances one at a time, with default settings', [], async (scene) => {
+    const instances = await Promise.all([scene.start(DEFAULTS), scene.start(DEFAULTS)]);
+    const gauge = new Gauge();
+    await Promise.all(instances.flatMap((instance) => times(50, () => instance.withLock('k', () => gauge.visit(20)))));
+    assert.deepEqual([gauge.most, gauge.visits], [1, 100]);
+  }),
+
+  check('passes 500 calls through 3 permits, some ending just as a renewal is due', ['queue'], async (scene) => {
+    const short = { lease: scene.leaseMs, wait: '2m' };
+    const [a, b] = await Promise.all([scene.start(short), scene.start(short)]);
+    const gauge = new Gauge();
+    const stayMs = (call: number) => (call % 50 < 49 ? 1 : scene.leaseMs / 4 - 5 + Math.floor(call / 50));
+    let next = 0;
+    const callers = times(20, async (caller) => {
+      for (let call = next++; call < 500; call = next++) {
+        await (caller % 2 ? a : b).withSemaphore('k', 3, () => gauge.visit(stayMs(call)));
+      }
+    });
+    await Promise.all(callers);
+    assert.deepEqual([gauge.most, gauge.visits], [3, 500]);
+    for (let permit = 0; permit < 3; permit++) await a.acquire('k', { permits: 3, wait: 0 });
+  }),
+
+  check('runs a 10 ms job once per tick on two instances whose ticks are 300 ms apart', [], async (scene) => {
+    const [early, late] = await scene.pair();
+    const runs: string[] = [];
+    const job = (name: string) => () => sleep(10).then(() => runs.push(name));
+    for (const tick of [1, 2]) {
+      await early.tryWithLock('report', job(`early ${tick}`), { minHold: '2s' });
+      await sleep(300);
+      await late.tryWithLock('report', job(`late ${tick}`), { minHold: '2s' });
+      await late.untilNoClaims();
+    }
+    assert.deepEqual(runs, ['early 1', 'early 2']);
+  }),
+
+  check('grants a free key 1,000 times with wait: 0', [], async (scene) => {
+    const a = await scene.start(DEFAULTS);
+    let runs = 0;
+    for (let round = 0; round < 1000; round++) await a.withLock('k', () => runs++, { wait: 0 });
+    assert.equal(runs, 1000);
+  }),
+];
+
+/** These keep a core busy. */
+const busyCases = [
+  check('has no claim and no renewal traffic after 10,000 locks released at once', [], async (scene) => {
+    const leaseMs = scene.leaseMs * 2;
+    const [a, idle] = await Promise.all([scene.start({ lease: leaseMs }), scene.start({ lease: leaseMs })]);
+    const callers = times(100, async (caller) => {
+      for (let round = 0; round < 100; round++) await (await a.acquire(`k${caller}`)).release();
+    });
+    await Promise.all(callers);
+    assert.deepEqual(await idle.list(''), []);
+    if (!a.link.traffic) return;
+    // A store may have a heartbeat, which the idle instance shows. The window holds one or two of those.
+    const before = [a.trafficSoFar(), idle.trafficSoFar()] as const;
+    await sleep(leaseMs * 0.4);
+    const [used, heartbeat] = [a.trafficSoFar() - before[0], idle.trafficSoFar() - before[1]];
+    assert.ok(used <= heartbeat * 3, `Its link carried ${used}, and an idle one ${heartbeat}.`);
+  }),
+];
+
+const heapCases = [
+  check('settles back in the store and the heap after 10,000 keys, some contended or timing out', [], async (scene) => {
+    await scene.start();
+    await using child = startWorker(scene, { role: 'manyKeys', input: { keys: 10_000 } });
+    assert.deepEqual(await child.next(undefined, 120_000), { timeouts: 500 });
+    await until('the entries are gone', async () => (await scene.space.countEntries()) <= 5, 30_000);
+    child.send('measure');
+    const { grownBytes } = await child.next();
+    // Compiled code takes some of this. One small object and its name for each key would take more.
+    assert.ok(grownBytes < 800_000, `The heap grew by ${grownBytes} bytes.`);
+    await assertEndsByItself(child, 10_000);
+  }),
+
+  check('keeps nothing of 100,000 calls that timed out in an outage, and replays none', ['silence'], async (scene) => {
+    const { spec, proxies } = await spaceOf(scene).route();
+    await using child = startWorker(scene, { role: 'overload', spec, input: { calls: 100_000 } });
+    await child.next();
+    for (const proxy of proxies) proxy.cut();
+    child.send('call');
+    const { grownBytes } = await child.next(undefined, 120_000);
+    assert.ok(grownBytes < 1_000_000, `The heap grew by ${grownBytes} bytes.`);
+
+    const before = trafficOf(proxies);
+    await Promise.all(proxies.map((proxy) => proxy.heal()));
+    child.send('the store is back');
+
+    assert.deepEqual(await child.next(), { LOCK_BACKEND: 100_000 });
+    assert.deepEqual(await (await scene.start()).list(''), []);
+    assert.ok(trafficOf(proxies) - before < 100_000, `${trafficOf(proxies) - before} bytes followed the outage.`);
+    child.send('close');
+    await assertEndsByItself(child, 10_000);
+  }),
+];
+
+/** Registers the faults that users of lock libraries have met, at full size, as far as one process can show them. */
+export function describeFieldCases(fixture: ConformanceFixture): void {
+  describe('field cases', () => {
+    describe.concurrent('that wait', () => registerCases(fixture, waitingCases));
+    registerCases(fixture, busyCases);
+  });
+}
+
+/** Registers the field cases, with those that measure the heap of a child process. */
+export function describeFieldAndHeapCases(fixture: ConformanceFixture): void {
+  describeFieldCases(fixture);
+  describe('heap', () => registerCases(fixture, heapCases));
+}
