@@ -4,8 +4,9 @@ import tseslint from 'typescript-eslint';
 
 const NEST = '^@nestjs/';
 const SELF = '^nestjs-distributed-lock(/|$)';
-const ENTRY_POINTS = '^(\\.\\./)+(index|redis|zookeeper|typeorm|testing)\\.js$';
+const ENTRY_POINTS = '^(\\.\\./)+(index|redis|zookeeper|typeorm|testing|terminus|opentelemetry)\\.js$';
 const DRIVERS = { redis: 'ioredis', zookeeper: 'node-zookeeper-client', sql: 'typeorm' };
+const ADD_ONS = ['conformance', 'testing', 'terminus', 'opentelemetry'];
 const BACKENDS = ['redis', 'zookeeper', 'sql', 'memory'];
 
 /** @type {(...names: string[]) => string} */
@@ -43,7 +44,12 @@ export default defineConfig(
   js.configs.recommended,
   tseslint.configs.recommendedTypeChecked,
   {
-    languageOptions: { parserOptions: { project: 'tsconfig.json', tsconfigRootDir: import.meta.dirname } },
+    languageOptions: {
+      parserOptions: {
+        project: ['tsconfig.json', 'sample-app/watch/page/tsconfig.json', 'sample-app/load/tsconfig.json'],
+        tsconfigRootDir: import.meta.dirname,
+      },
+    },
     linterOptions: { reportUnusedDisableDirectives: 'error' },
     rules: {
       eqeqeq: ['error', 'always', { null: 'ignore' }],
@@ -65,19 +71,23 @@ export default defineConfig(
   layer('lib/core/**/*.ts', 'core/ knows neither Nest nor any store.', [
     NEST,
     driversExcept(),
-    folder('nest', 'backends', 'testing'),
+    folder('nest', 'backends', ...ADD_ONS),
   ]),
-  layer('lib/nest/**/*.ts', 'nest/ knows core/, and no back end.', [driversExcept(), folder('backends', 'testing')]),
-  layer('lib/testing/**/*.ts', 'testing/ is tied to no driver and no test runner.', [
+  layer('lib/nest/**/*.ts', 'nest/ knows core/, and no back end.', [driversExcept(), folder('backends', ...ADD_ONS)]),
+  layer('lib/{conformance,testing}/**/*.ts', 'What users test with is tied to no driver and no test runner.', [
     driversExcept(),
     folder('redis', 'zookeeper', 'sql'),
     '^(vitest|jest|@jest/.*|node:test)$',
+  ]),
+  layer('lib/{terminus,opentelemetry}/**/*.ts', 'An integration knows core/ and nest/, and no back end.', [
+    driversExcept(),
+    folder('backends', 'conformance', 'testing'),
   ]),
   BACKENDS.map((own) =>
     layer(`lib/backends/${own}/**/*.ts`, 'A back end knows core/ and its own driver, and nothing else.', [
       NEST,
       driversExcept(own),
-      folder('nest', 'testing', ...BACKENDS.filter((other) => other !== own)),
+      folder('nest', ...ADD_ONS, ...BACKENDS.filter((other) => other !== own)),
     ]),
   ),
   {
@@ -99,7 +109,7 @@ export default defineConfig(
   },
   boundary('sample-app/**/*.ts', 'The sample uses the public entry points only.', [
     '^(\\.\\./)+(lib|dist/(cjs|esm))/',
-    '^nestjs-distributed-lock/(?!(redis|zookeeper|typeorm|testing)$)',
+    '^nestjs-distributed-lock/(?!(redis|zookeeper|typeorm|testing|terminus|opentelemetry)$)',
   ]),
 
   {
