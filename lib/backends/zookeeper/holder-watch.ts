@@ -1,0 +1,64 @@
+import type { Session } from './session.js';
+
+/** A hold that is shorter than this costs no watch. A longer one is watched before twice this has passed. */
+const WATCH_AFTER_MS = 25;
+
+interface Holder {
+  readonly path: string;
+  readonly onGone: () => void;
+  readonly sinceMonoMs: number;
+  stopListening?: () => void;
+}
+
+/** Tells holders when their node is deleted. */
+export class HolderWatch {
+  private readonly holders = new Set<Holder>();
+  private readonly unwatched = new Set<Holder>();
+  private timer: NodeJS.Timeout | undefined;
+
+  constructor(private readonly session: Session) {
+    session.observe({ connected: () => this.holders.forEach((holder) => this.schedule(holder)) });
+  }
+
+  /** Returns the way to stop. The server's watch ends with the node. */
+  add(path: string, onGone: () => void): () => void {
+    const holder: Holder = { path, onGone, sinceMonoMs: performance.now() };
+    this.holders.add(holder);
+    this.schedule(holder);
+    return () => {
+      this.holders.delete(holder);
+      this.unwatched.delete(holder);
+      holder.stopListening?.();
+    };
+  }
+
+  close(): void {
+    this.holders.clear();
+    clearTimeout(this.timer);
+  }
+
+  private schedule(holder: Holder): void {
+    if (!this.holders.has(holder)) return;
+    this.unwatched.add(holder);
+    this.timer ??= setTimeout(() => {
+      this.timer = undefined;
+      const dueMonoMs = performance.now() - WATCH_AFTER_MS;
+      for (const each of this.unwatched) {
+        if (each.sinceMonoMs > dueMonoMs) this.schedule(each);
+        else this.watch(each);
+      }
+    }, WATCH_AFTER_MS);
+  }
+
+  private watch(holder: Holder): void {
+    this.unwatched.delete(holder);
+    holder.stopListening ??= this.session.listen(holder.path, () => this.watch(holder));
+    this.session.connection?.get(holder.path, true).then(
+      (node) => {
+        if (!node && this.holders.has(holder)) holder.onGone();
+      },
+      // The next connection watches every holder again. A server that refuses the read is only asked again then.
+      () => undefined,
+    );
+  }
+}

@@ -1,0 +1,207 @@
+import type { Connection } from './connection.js';
+import { Entrance } from './entrance.js';
+import { isConnectionLoss } from './error.js';
+import { MARKERS, mayDowngrade, type QueueNode } from './layout.js';
+import { Listing } from './listing.js';
+import type { OwnNode } from './own-nodes.js';
+import { childOf } from './paths.js';
+import { type Retryable, Routine, type Site } from './routine.js';
+
+/** One who stands in a line. Its methods may call back into the line. */
+export interface Contender extends Retryable {
+  readonly marker: string;
+  readonly data: Buffer;
+  readonly tryOnly: boolean;
+  /** Set by the line, once it has asked for one. */
+  node: OwnNode | undefined;
+  /** Its node exists. */
+  placed(): void;
+  /** Nothing that conflicts with it is ahead any more. */
+  admitted(node: OwnNode): void;
+  /** It is `tryOnly`, and would have to wait. */
+  blocked(): void;
+  /** Somebody deleted its node. */
+  vanished(): void;
+}
+
+/** Asking after one node costs about as much as this many names in a listing. */
+const NAMES_PER_PROBE = 8;
+/** Readers who stand together are checked in one round trip, up to this many. */
+const MOST_READERS_PROBED = 64;
+
+function nameOf(contender: Contender): string {
+  return contender.node?.name ?? '';
+}
+
+function isReader(contender: Contender): boolean {
+  return contender.marker === MARKERS.read;
+}
+
+/**
+ * This process's contenders among the sequential children of one node. Whatever blocks the first waiter blocks the
+ * later ones too, so only the first has a watch, on the nearest node that blocks it.
+ */
+export class Line {
+  private readonly routine: Routine;
+  private readonly entrance: Entrance;
+  private readonly waiting = new Set<Contender>();
+  /** The tries among `waiting` that have had no answer yet. */
+  private readonly tries = new Set<Contender>();
+  private listing = new Listing();
+  private blocker: { readonly node: QueueNode; readonly stopListening: () => void } | undefined;
+  /** A blocker has gone, so those that the listing shows ahead of it have probably gone too. */
+  private hasMoved = false;
+
+  constructor(
+    private readonly site: Site,
+    private readonly path: string,
+  ) {
+    this.routine = new Routine(
+      site,
+      (connection) => this.step(connection),
+      (error) => this.stumble(error),
+    );
+    this.entrance = new Entrance(site, path, this.routine, (contender) => {
+      this.waiting.add(contender);
+      if (contender.tryOnly) this.tries.add(contender);
+      contender.placed();
+    });
+  }
+
+  join(contender: Contender): void {
+    this.entrance.outside.add(contender);
+    this.routine.wake();
+  }
+
+  /** Removes the contender and its node, as `OwnNodes.remove` does. */
+  leave(contender: Contender): Promise<boolean> {
+    const { node } = contender;
+    contender.node = undefined;
+    this.entrance.outside.delete(contender);
+    this.waiting.delete(contender);
+    this.tries.delete(contender);
+    if (!node) return Promise.resolve(false);
+    const removal = this.site.nodes.remove(node);
+    // There is no need to wait for the reply: whatever is asked next travels behind the delete.
+    this.listing.forget(node.name);
+    if (this.blocker?.node.name === node.name) this.unblock();
+    if (this.waiting.size > 0) this.routine.wake();
+    return removal;
+  }
+
+  /** Starts afresh on a new connection, which has no watches. */
+  resume(): void {
+    this.listing = new Listing();
+    this.unblock();
+    this.routine.wake();
+  }
+
+  /** Call it when everybody has left. */
+  close(): void {
+    this.routine.stop();
+    this.entrance.close();
+    this.unblock();
+  }
+
+  private async step(connection: Connection): Promise<void> {
+    /** Nodes that existed a moment ago. A waiter whose own node was deleted must not enter. */
+    let alive: Pick<Listing, 'has'> | undefined;
+    if (this.entrance.outside.size > 0 && !this.routine.isBackingOff) {
+      const children = await this.entrance.admit(connection, this.waiting.size === 0);
+      if (children) alive = this.adopt(children);
+    }
+    for (const first of this.waiting) {
+      while (this.waiting.has(first)) {
+        if (this.blocker && (this.blocker.node.mode !== 'read' || !isReader(first))) return this.answerTries();
+        const blockers = this.listing.blockersOf(nameOf(first));
+        const nearest = blockers?.at(-1);
+        const isFresh = alive?.has(nameOf(first)) ?? false;
+        if (nearest && isFresh && this.tries.delete(first)) {
+          first.blocked();
+        } else if (nearest && !this.hasMoved) {
+          alive = undefined;
+          await this.watch(connection, nearest);
+        } else if (blockers?.length === 0 && isFresh && first.node) {
+          this.waiting.delete(first);
+          this.tries.delete(first);
+          first.admitted(first.node);
+        } else {
+          alive = await this.refresh(connection, blockers);
+        }
+      }
+    }
+  }
+
+  private adopt(children: readonly string[]): Listing {
+    this.unblock();
+    this.hasMoved = false;
+    this.listing = new Listing(children);
+    return this.listing;
+  }
+
+  /** Finds out which of the first waiter's blockers are left, and whether its own node is. */
+  private async refresh(connection: Connection, blockers: QueueNode[] | undefined): Promise<Pick<Listing, 'has'>> {
+    const canProbe = blockers && (blockers.length - 1) * NAMES_PER_PROBE < this.listing.size;
+    if (!canProbe || blockers.some(mayDowngrade)) {
+      const listing = this.adopt((await connection.children(this.path)) ?? []);
+      for (const contender of this.waiting) if (!listing.has(nameOf(contender))) contender.vanished();
+      return listing;
+    }
+    const front = this.front();
+    const names = [...blockers.map(({ name }) => name), ...front.map(nameOf)];
+    this.hasMoved = false;
+    const stats = await Promise.all(names.map((name) => connection.stat(childOf(this.path, name))));
+    const alive = new Set(names.filter((_, index) => stats[index]));
+    for (const name of names) if (!alive.has(name)) this.listing.forget(name);
+    for (const contender of front)
+      if (this.waiting.has(contender) && !alive.has(nameOf(contender))) contender.vanished();
+    // Only the first waiter's blockers were asked after, so the rest count as fresh only if they have no others.
+    for (const name of front.slice(1).map(nameOf)) if (this.listing.blockersOf(name)?.length !== 0) alive.delete(name);
+    return alive;
+  }
+
+  /** The first waiter, and the readers who would enter with it. */
+  private front(): Contender[] {
+    const front: Contender[] = [];
+    for (const contender of this.waiting) {
+      if (front.length > 0 && !isReader(contender)) break;
+      if (front.push(contender) === MOST_READERS_PROBED || !isReader(contender)) break;
+    }
+    return front;
+  }
+
+  private async watch(connection: Connection, node: QueueNode): Promise<void> {
+    const path = childOf(this.path, node.name);
+    this.unblock();
+    this.hasMoved = false;
+    // The event may be a change of data, so it is only a reason to look again.
+    const stopListening = this.site.session.listen(path, () => {
+      this.unblock();
+      this.routine.wake();
+    });
+    this.blocker = { node, stopListening };
+    if (await connection.get(path, true)) return;
+    this.listing.forget(node.name);
+    this.unblock();
+  }
+
+  private unblock(): void {
+    this.blocker?.stopListening();
+    this.blocker = undefined;
+    this.hasMoved = true;
+  }
+
+  private answerTries(): void {
+    for (const contender of this.tries) {
+      this.tries.delete(contender);
+      contender.blocked();
+    }
+  }
+
+  private stumble(error: Error): void {
+    this.unblock();
+    // Waiters keep their places through a lost connection, and the next one resumes the line.
+    if (isConnectionLoss(error)) return;
+    this.routine.backOff(error, this.front());
+  }
+}

@@ -1,0 +1,68 @@
+import { toError } from '../../core/errors.js';
+import type { Connection } from './connection.js';
+import { hasReason, refusal } from './error.js';
+import { chainTo } from './paths.js';
+
+/** A parent that vanishes this often between two requests is not a race any more. */
+const MOST_ROUNDS = 8;
+
+/**
+ * Runs `create`, which makes a child of `parent` and rejects with NO_NODE if that is missing. It then runs it again
+ * behind requests for the missing nodes: first for those below `top`, and then for all.
+ */
+export async function withParents<T>(
+  parent: string,
+  top: string,
+  makeParent: (path: string) => Promise<unknown>,
+  create: () => Promise<T>,
+): Promise<T> {
+  for (let round = 0; ; round++) {
+    const chain = round === 0 ? [] : chainTo(parent, round === 1 ? top : '/');
+    const making = chain.map((path) => makeParent(path).then(() => undefined, toError));
+    try {
+      return await create();
+    } catch (error) {
+      if (!hasReason(error, 'NO_NODE') || round === MOST_ROUNDS) throw error;
+    }
+    if (round < 2) continue;
+    // Only the deepest answer counts: an ancestor that exists gives NO_AUTH too, if we may not write beside it.
+    const answers = (await Promise.all(making)).filter((answer) => !hasReason(answer, 'NO_NODE'));
+    if (answers.length === 0) throw refusal('NO_CHROOT', parent);
+    const deepest = answers.at(-1);
+    if (deepest && !hasReason(deepest, 'NODE_EXISTS')) throw deepest;
+  }
+}
+
+/**
+ * Makes the containers of keys, and removes them once this process is done with them. The server would too, but by
+ * default no more than 10,000 a minute, and never one that has not had a child.
+ */
+export class Containers {
+  /** The containers that this process made, each with its key's node, and whether a sweep has passed it over yet. */
+  private readonly made = new Map<string, { readonly keyPath: string; isNew: boolean }>();
+
+  constructor(private readonly root: string) {}
+
+  /** Runs `create`, which makes a child of `parent`, with containers for whatever is missing. */
+  around<T>(connection: Connection, parent: string, create: () => Promise<T>): Promise<T> {
+    const makeParent = async (path: string): Promise<void> => {
+      await connection.createContainer(path);
+      const [keyPath] = path.length > this.root.length ? chainTo(path, this.root) : [];
+      if (keyPath) this.made.set(path, { keyPath, isNew: true });
+    };
+    return withParents(parent, this.root, makeParent, create);
+  }
+
+  /** Tries each idle container once. One that others still use is left to the server. */
+  sweep(connection: Connection, isInUse: (keyPath: string) => boolean): void {
+    // Backwards, so that children go before their parents.
+    for (const [path, container] of [...this.made].reverse()) {
+      if (container.isNew || isInUse(container.keyPath)) {
+        container.isNew = false;
+      } else {
+        this.made.delete(path);
+        connection.remove(path).catch(() => undefined);
+      }
+    }
+  }
+}

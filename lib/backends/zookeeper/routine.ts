@@ -1,0 +1,99 @@
+import type { StoreContext } from '../../core/backend.js';
+import { toError } from '../../core/errors.js';
+import type { Connection } from './connection.js';
+import { isLasting } from './error.js';
+import type { OwnNodes } from './own-nodes.js';
+import type { Containers } from './parents.js';
+import type { Session } from './session.js';
+import type { RetryPolicy } from './settings.js';
+
+/** What the queues of one store share. */
+export interface Site {
+  readonly context: StoreContext;
+  readonly session: Session;
+  readonly nodes: OwnNodes;
+  readonly containers: Containers;
+  readonly retry: RetryPolicy;
+}
+
+/** Something whose requests can fail a limited number of times. */
+export interface Retryable {
+  failures: number;
+  fail(cause: Error): void;
+}
+
+const LONGEST_PAUSE_MS = 60_000;
+
+/**
+ * Runs a step that brings one queue up to date, whenever it is woken and there is a connection. Steps never overlap,
+ * so any number of events during one cost a single further step.
+ */
+export class Routine {
+  private isDue = false;
+  private isRunning = false;
+  private pause: NodeJS.Timeout | undefined;
+
+  constructor(
+    private readonly site: Site,
+    private readonly step: (connection: Connection) => Promise<void>,
+    private readonly onError: (error: Error) => void,
+  ) {}
+
+  /** While this is set, the step must not make a node. */
+  get isBackingOff(): boolean {
+    return this.pause !== undefined;
+  }
+
+  wake(): void {
+    this.isDue = true;
+    if (!this.isRunning) void this.run();
+  }
+
+  /** Counts a failed request against those whom it was for. Fails those who are out of retries, and pauses for the rest. */
+  backOff(error: Error, affected: readonly Retryable[]): void {
+    const { baseDelayMs, maxRetries } = this.site.retry;
+    let mostFailures = 0;
+    for (const each of affected) {
+      if (++each.failures > maxRetries || isLasting(error)) each.fail(error);
+      else mostFailures = Math.max(mostFailures, each.failures);
+    }
+    if (mostFailures === 0) return this.wake();
+    const delayMs = Math.min(
+      baseDelayMs * 2 ** Math.min(mostFailures - 1, 30),
+      Math.max(baseDelayMs, LONGEST_PAUSE_MS),
+    );
+    this.stop();
+    this.pause = setTimeout(
+      () => {
+        this.pause = undefined;
+        this.wake();
+      },
+      // Spread out, since a failed server fails all of its clients at the same moment.
+      delayMs + Math.random() * Math.min(delayMs / 4, 1000),
+    ).unref();
+  }
+
+  /** Ends a pause. */
+  stop(): void {
+    clearTimeout(this.pause);
+    this.pause = undefined;
+  }
+
+  private async run(): Promise<void> {
+    const { session, nodes } = this.site;
+    this.isRunning = true;
+    while (this.isDue && session.connection) {
+      if (nodes.clearing) {
+        await nodes.clearing;
+        continue;
+      }
+      this.isDue = false;
+      try {
+        await this.step(session.connection);
+      } catch (error) {
+        this.onError(toError(error));
+      }
+    }
+    this.isRunning = false;
+  }
+}

@@ -1,0 +1,104 @@
+import { type Claim, EVICTED } from '../../core/backend.js';
+import type { HolderWatch } from './holder-watch.js';
+import { encodeOwner, MARKERS } from './layout.js';
+import type { Contender } from './line.js';
+import { type OwnNode, pathOf } from './own-nodes.js';
+import type { Site } from './routine.js';
+
+/** The claims of this process on one lock or one semaphore. */
+export interface Queue {
+  join(ticket: Ticket): void;
+  /** Removes the ticket's nodes. Gives whether the one that made it a holder had already gone. */
+  leave(ticket: Ticket): Promise<boolean>;
+  /** The ticket has reached the front of the line. */
+  admit(ticket: Ticket, node: OwnNode): void;
+  /** The ticket is a try, and somebody is ahead of it in the line. */
+  block(ticket: Ticket): void;
+  /** Carries on with a new connection. */
+  resume(): void;
+  close(): void;
+}
+
+/** What tickets need of their store. */
+export interface TicketOffice extends Site {
+  readonly holders: HolderWatch;
+}
+
+/** A claim, as the store keeps it. */
+export class Ticket implements Contender {
+  readonly marker: string;
+  readonly data: Buffer;
+  readonly tryOnly: boolean;
+  node: OwnNode | undefined;
+  failures = 0;
+
+  private isPlaced = false;
+  private stopWatching: (() => void) | undefined;
+  private withdrawal: Promise<void> | undefined;
+
+  constructor(
+    private readonly office: TicketOffice,
+    private readonly queue: Queue,
+    readonly claim: Claim,
+  ) {
+    this.marker = MARKERS[claim.mode];
+    this.data = encodeOwner(office.context.owner, claim);
+    this.tryOnly = claim.tryOnly;
+  }
+
+  placed(): void {
+    this.isPlaced = true;
+    this.confirm();
+  }
+
+  admitted(node: OwnNode): void {
+    this.queue.admit(this, node);
+  }
+
+  blocked(): void {
+    this.queue.block(this);
+  }
+
+  vanished(): void {
+    this.drop(EVICTED);
+  }
+
+  /** Passes on how long the session is sure to last. */
+  confirm(): void {
+    const { renewedAtMonoMs, timeoutMs } = this.office.session;
+    if (this.isPlaced && !this.withdrawal) this.claim.confirm(renewedAtMonoMs, timeoutMs);
+  }
+
+  /** Nodes enter in the order in which they were made, so the id of the transaction that made one is a token. */
+  grant(node: OwnNode): void {
+    if (this.withdrawal) return;
+    this.stopWatching = this.office.holders.add(pathOf(node), () => this.vanished());
+    this.claim.grant(node.czxid);
+  }
+
+  refuse(): void {
+    this.end(() => this.claim.refuse());
+  }
+
+  drop(reason: string): void {
+    this.end(() => this.claim.drop(reason));
+  }
+
+  fail(cause: Error): void {
+    this.end(() => this.claim.fail(cause));
+  }
+
+  /** Leaves the queue, once. */
+  release(): Promise<void> {
+    this.stopWatching?.();
+    return (this.withdrawal ??= this.queue.leave(this).then((wasGone) => {
+      if (wasGone && this.stopWatching) this.claim.drop(EVICTED);
+    }));
+  }
+
+  private end(tell: () => void): void {
+    if (this.withdrawal) return;
+    void this.release();
+    tell();
+  }
+}
