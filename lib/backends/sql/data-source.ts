@@ -1,0 +1,53 @@
+import { DataSource, type DataSourceOptions } from 'typeorm';
+import { describeValue, LockUsageError, toError } from '../../core/errors.js';
+import type { Database } from './database.js';
+import { mysqlDatabase } from './mysql.js';
+import { postgresDatabase } from './postgres.js';
+import { sqliteDatabase } from './sqlite.js';
+
+const DATABASES = new Map<unknown, (dataSource: DataSource) => Database>([
+  ['postgres', postgresDatabase],
+  ['mysql', mysqlDatabase],
+  ['mariadb', mysqlDatabase],
+  ['better-sqlite3', sqliteDatabase],
+]);
+
+function unsupported(type: unknown): LockUsageError {
+  return new LockUsageError(
+    `Locks do not support the TypeORM database type ${describeValue(type)}. ` +
+      `Expected one of: ${[...DATABASES.keys()].join(', ')}.`,
+  );
+}
+
+/** Tests TypeORM's own brand, since `instanceof` fails when two copies of TypeORM are installed. */
+export function isTypeorm(value: unknown, className: 'DataSource' | 'EntityManager'): boolean {
+  return (value as Record<string, unknown> | null | undefined)?.['@instanceof'] === Symbol.for(className);
+}
+
+/** Reads what `typeormBackend` was given. A `DataSource` made here only loads the driver, and is never initialized. */
+export function toDataSource(source: unknown): DataSource {
+  if (isTypeorm(source, 'DataSource')) return source as DataSource;
+  if (typeof source !== 'object' || source === null || !('type' in source)) {
+    throw new LockUsageError(
+      `typeormBackend() was given ${describeValue(source)}. ` +
+        "Expected a TypeORM DataSource, or its options, such as { type: 'postgres', url }.",
+    );
+  }
+  if (!DATABASES.has(source.type)) throw unsupported(source.type);
+  if (source.type === 'better-sqlite3' && typeof (source as { database?: unknown }).database !== 'string') {
+    throw new LockUsageError('typeormBackend() was given SQLite options without "database". Expected a file name.');
+  }
+  try {
+    return new DataSource(source as DataSourceOptions);
+  } catch (error) {
+    // No cause: it may quote the URL.
+    throw new LockUsageError(`TypeORM refused the options given to typeormBackend(): ${toError(error).message}`);
+  }
+}
+
+/** The database behind a `DataSource`, which need not be initialized. */
+export function databaseOf(dataSource: DataSource): Database {
+  const describe = DATABASES.get(dataSource.options.type);
+  if (!describe) throw unsupported(dataSource.options.type);
+  return describe(dataSource);
+}

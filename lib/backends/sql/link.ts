@@ -1,0 +1,146 @@
+import { toError } from '../../core/errors.js';
+import { codeOf, type Connection, type Database, type Row, type Script } from './database.js';
+import { oneAtATime } from './tables.js';
+
+/** A script failed, and may or may not have run. It keeps only the text and code of the driver's error. */
+export class LinkError extends Error {
+  constructor(
+    message: string,
+    /** `refused`: only an operator can help. `silent`: no answer in time. `broken`: worth another try at once. */
+    readonly failure: 'refused' | 'silent' | 'broken',
+    readonly code = '',
+  ) {
+    super(message);
+  }
+}
+
+interface Request {
+  readonly script: Script;
+  resolve(results: Row[][]): void;
+  reject(error: LinkError): void;
+}
+
+/** Below this, a busy machine would be taken for a silent one. */
+const SHORTEST_TIMEOUT_MS = 250;
+
+/** Runs scripts one at a time on one connection. It bounds every wait, reconnects, and creates missing tables. */
+export class Link {
+  readonly #database: Database;
+  readonly #createTables: readonly string[];
+  readonly #timeoutMs: number;
+  readonly #requests: Request[] = [];
+  #connection: Connection | undefined;
+  #interrupt: ((error: LinkError) => void) | undefined;
+  #silences = 0;
+  #draining = false;
+  #closed = false;
+
+  constructor(database: Database, createTables: readonly string[], timeoutMs: number) {
+    this.#database = database;
+    this.#createTables = createTables;
+    this.#timeoutMs = Math.max(Math.ceil(timeoutMs), SHORTEST_TIMEOUT_MS);
+  }
+
+  /** Rejects with a `LinkError`. An urgent script goes first, so that a flood of `inspect` calls delays no renewal. */
+  run(script: Script, { urgent = false } = {}): Promise<Row[][]> {
+    return new Promise((resolve, reject) => {
+      this.#requests[urgent ? 'unshift' : 'push']({ script, resolve, reject });
+      if (!this.#draining) void this.#drain();
+    });
+  }
+
+  /** Fails what is outstanding, and whatever comes later. */
+  close(): void {
+    this.#closed = true;
+    this.#interrupt?.(new LinkError('The back end is closed.', 'refused'));
+    this.#disconnect();
+  }
+
+  async #drain(): Promise<void> {
+    this.#draining = true;
+    for (let request; (request = this.#requests.shift());) {
+      try {
+        request.resolve(await this.#runCreatingTables(request.script));
+      } catch (thrown) {
+        const error = this.#describe(thrown);
+        // Each would otherwise wait out a timeout of its own, one after another.
+        for (const failed of [request, ...this.#requests.splice(0)]) failed.reject(error);
+      }
+    }
+    this.#draining = false;
+  }
+
+  async #runCreatingTables(script: Script): Promise<Row[][]> {
+    const { dialect } = this.#database;
+    try {
+      return await this.#send(script);
+    } catch (error) {
+      if (!dialect.isMissingTable(error)) throw error;
+    }
+    try {
+      await this.#send({ transaction: oneAtATime(dialect, this.#createTables) });
+    } catch (error) {
+      if (!dialect.isRefusal(error)) throw error;
+      const message =
+        `The lock tables are missing and could not be created (${toError(error).message}). ` +
+        'Add lockTablesMigration() to your migrations, or let this user create tables.';
+      throw new LinkError(message, 'refused', codeOf(error));
+    }
+    return this.#send(script);
+  }
+
+  async #send(script: Script): Promise<Row[][]> {
+    if (this.#closed) throw new LinkError('The back end is closed.', 'refused');
+    // Two quick tries fit in a lease. If both time out, the database may be slow and not silent, and needs longer.
+    const timeoutMs = this.#timeoutMs * Math.min(Math.max(this.#silences, 1), 4);
+    try {
+      let connection = this.#connection;
+      if (!connection) {
+        connection = this.#connection = this.#database.connect();
+        await this.#within(timeoutMs, connection.opened);
+      }
+      const results = await this.#within(timeoutMs, connection.run(script, timeoutMs));
+      this.#silences = 0;
+      return results;
+    } catch (error) {
+      // Hanging up rolls back whatever the error left open.
+      this.#disconnect();
+      throw error;
+    }
+  }
+
+  async #within<T>(timeoutMs: number, work: Promise<T>): Promise<T> {
+    let timer: NodeJS.Timeout | undefined;
+    let lastLook: NodeJS.Immediate | undefined;
+    const interrupted = new Promise<never>((_resolve, reject) => {
+      this.#interrupt = reject;
+      const giveUp = (): void => {
+        this.#silences++;
+        reject(new LinkError(`The database did not answer within ${timeoutMs} ms.`, 'silent'));
+      };
+      // After a stall of our own event loop, timers fire before an answer that has long arrived is read.
+      timer = setTimeout(() => (lastLook = setImmediate(giveUp)), timeoutMs);
+    });
+    try {
+      return await Promise.race([work, interrupted]);
+    } finally {
+      clearTimeout(timer);
+      clearImmediate(lastLook);
+      this.#interrupt = undefined;
+    }
+  }
+
+  #disconnect(): void {
+    this.#connection?.close();
+    this.#connection = undefined;
+  }
+
+  /** A driver's error is not passed on: its fields may hold the connection's URL. */
+  #describe(thrown: unknown): LinkError {
+    if (thrown instanceof LinkError) return thrown;
+    const code = codeOf(thrown);
+    const failure = this.#database.dialect.isRefusal(thrown) ? 'refused' : 'broken';
+    // A host with several addresses fails with an AggregateError, which has no message.
+    return new LinkError(toError(thrown).message || code, failure, code);
+  }
+}

@@ -1,0 +1,78 @@
+import type { Socket } from 'node:net';
+import type { DataSource } from 'typeorm';
+import { codeOf, hex, type Connection, type Database, type Dialect, type Row } from './database.js';
+
+interface Result {
+  readonly command: string;
+  readonly rows: Row[];
+}
+
+interface Client {
+  readonly connection?: { readonly stream: Socket };
+  on(event: 'error', listener: () => void): void;
+  connect(): Promise<unknown>;
+  query(sql: string): Promise<Result | Result[]>;
+  end(): Promise<void>;
+}
+
+interface Driver {
+  readonly postgres: { Client: new (config: object) => Client };
+}
+
+/** Wrong password, unknown role, database or schema, and no privilege. */
+const REFUSALS = new Set(['28P01', '28000', '3D000', '3F000', '42501']);
+
+const dialect: Dialect = {
+  name: 'postgres',
+  // Unlike now(), it moves on while a transaction waits for a row lock.
+  nowMs: '(EXTRACT(EPOCH FROM clock_timestamp()) * 1000)::bigint',
+  bytesType: 'BYTEA',
+  wordType: 'VARCHAR(40) COLLATE "C"',
+  quoteName: (name) => `"${name.replaceAll('"', '""')}"`,
+  bytes: (text) => `E'\\\\x${hex(text)}'::bytea`,
+  greatest: (first, second) => `GREATEST(${first}, ${second})`,
+  onConflict: (keyColumn) => `ON CONFLICT (${keyColumn}) DO UPDATE SET`,
+  isMissingTable: (error) => codeOf(error) === '42P01',
+  isRefusal: (error) => REFUSALS.has(codeOf(error)),
+};
+
+function connect(client: Client): Connection {
+  // Without a listener the event would end the process. The running query, or else the next, fails as well.
+  client.on('error', () => undefined);
+  return {
+    opened: client.connect(),
+    async run({ transaction = [], after = [] }, timeoutMs): Promise<Row[][]> {
+      // Nothing is set on the session, which a transaction-mode pooler lends to others.
+      const begin = ['BEGIN ISOLATION LEVEL READ COMMITTED', `SET LOCAL lock_timeout = ${timeoutMs}`];
+      const statements = transaction.length > 0 ? [...begin, ...transaction, 'COMMIT', ...after] : after;
+      const results = [await client.query(statements.join(';\n'))].flat();
+      return results.filter(({ command }) => command === 'SELECT').map(({ rows }) => rows);
+    },
+    close(): void {
+      client.end().catch(() => undefined);
+      // end() waits for the server to hang up, which a silent one never does.
+      client.connection?.stream.destroy();
+    },
+  };
+}
+
+/** Reaches the primary of a PostgreSQL `DataSource` with the settings that TypeORM gives its own pool. */
+export function postgresDatabase(dataSource: DataSource): Database {
+  const { options } = dataSource;
+  if (options.type !== 'postgres') throw new TypeError('Expected a PostgreSQL DataSource.');
+  const { postgres } = dataSource.driver as unknown as Driver;
+  const primary = options.replication?.master ?? options;
+  const config = {
+    connectionString: primary.url,
+    host: primary.host,
+    port: primary.port,
+    user: primary.username,
+    password: primary.password,
+    database: primary.database,
+    ssl: primary.ssl,
+    application_name: options.applicationName,
+    ...(options.extra as object | undefined),
+  };
+  // Not the driver's schema: that changes on initialize(), and every process must name the same tables.
+  return { dialect, schema: options.schema, connect: () => connect(new postgres.Client(config)) };
+}

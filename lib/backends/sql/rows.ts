@@ -1,0 +1,55 @@
+import { admits, type Request } from '../../core/admission.js';
+import type { ClaimInfo, LockKind, LockMode, LockTarget } from '../../core/backend.js';
+import type { Row } from './database.js';
+
+/** A stored claim, as one `SELECT` saw it. */
+export interface ClaimRow extends Request {
+  readonly id: string;
+  /** Its place in the queue, and its token. */
+  readonly ticket: bigint;
+  /** What is left of its lease, by the database's clock. Zero or less: it has expired. */
+  readonly remainingMs: number;
+}
+
+const text = (bytes: unknown): string => (bytes as Buffer).toString();
+
+/** Reads the columns that decide who holds. */
+export function toClaimRow(row: Row): ClaimRow {
+  return {
+    id: row.id as string,
+    ticket: BigInt(row.ticket as string | number),
+    mode: row.mode as LockMode,
+    permits: Number(row.permits),
+    remainingMs: Number(row.remaining_ms),
+  };
+}
+
+/** Reads the columns that name the queue. */
+export function toTarget(row: Row): LockTarget {
+  return { key: text(row.lock_key), kind: row.kind as LockKind };
+}
+
+/** Reads the columns that `inspect` shows. */
+export function toClaimInfo(row: Row): ClaimInfo {
+  return {
+    mode: row.mode as LockMode,
+    host: text(row.host),
+    pid: Number(row.pid),
+    label: row.label === null ? undefined : text(row.label),
+    since: new Date(Number(row.since_ms)),
+  };
+}
+
+/**
+ * How many claims at the head of a queue hold it. Claims only ever join at the tail, so one that this admits stays
+ * admitted, and a grant needs no write.
+ */
+export function countHolders(queue: readonly Request[]): number {
+  const firstWaiter = queue.findIndex((claim, ahead) => !admits(claim, ahead, queue[0]?.mode));
+  return firstWaiter === -1 ? queue.length : firstWaiter;
+}
+
+/** A text that is different for each queue. */
+export function queueName({ kind, key }: LockTarget): string {
+  return `${kind}:${key}`;
+}

@@ -1,0 +1,162 @@
+import { createHash } from 'node:crypto';
+import type { Claim, LockTarget, StoreContext } from '../../core/backend.js';
+import type { Dialect } from './database.js';
+import type { Tables } from './tables.js';
+
+/** How many ticket counters the keys are spread over. It is part of the stored format. */
+export const SLOTS = 64;
+
+/** The counter from which a key's claims draw their tickets. It is part of the stored format. */
+export function slotOf(key: string): number {
+  return createHash('sha256').update(key).digest().readUInt8(0) % SLOTS;
+}
+
+/** A claim to store. */
+export interface NewClaim {
+  readonly claim: Claim;
+  /** An earlier try failed, and may have stored it. */
+  readonly inDoubt: boolean;
+}
+
+/** Claim ids are the core's or the database's, but any client of the database could have written the latter. */
+const idList = (ids: readonly string[]): string => ids.map((id) => `'${id.replace(/[^0-9a-z.]/g, '')}'`).join(', ');
+
+/**
+ * The SQL of the back end. A statement with parameters must travel alone, so values are written out: users' text as
+ * hexadecimal, and the rest are numbers and our own words.
+ */
+export class Statements {
+  private readonly claims: string;
+  private readonly now: string;
+  private readonly columns: string;
+
+  constructor(
+    private readonly dialect: Dialect,
+    private readonly tables: Tables,
+    private readonly context: Pick<StoreContext, 'owner' | 'leaseMs'>,
+  ) {
+    this.claims = tables.claims;
+    this.now = dialect.nowMs;
+    this.columns = `id, ticket, mode, permits, expires_ms - ${this.now} AS remaining_ms`;
+  }
+
+  /**
+   * Locks the counters that the claims need, and stores the claims. A counter stays locked until the commit, so whoever
+   * sees a claim also sees every claim of its key with a lower ticket.
+   */
+  enqueue(newClaims: readonly NewClaim[]): { locks: string[]; inserts: string[] } {
+    const bySlot = new Map<number, NewClaim[]>();
+    for (const newClaim of newClaims) {
+      const slot = slotOf(newClaim.claim.key);
+      const group = bySlot.get(slot) ?? [];
+      group.push(newClaim);
+      bySlot.set(slot, group);
+    }
+    // In one order, and before any row of claims, so that two processes never wait for each other.
+    const slots = [...bySlot].sort(([a], [b]) => a - b);
+    return {
+      locks: slots.map(([slot, group]) => this.drawTickets(slot, group.length)),
+      inserts: slots.flatMap(([slot, group]) => group.map((each, i) => this.insert(each, slot, group.length - 1 - i))),
+    };
+  }
+
+  /** Never revives a claim that has expired. */
+  renew(ids: readonly string[]): string {
+    const { claims, now, context } = this;
+    return `UPDATE ${claims} SET expires_ms = ${now} + ${context.leaseMs} WHERE id IN (${idList(ids)}) AND expires_ms > ${now}`;
+  }
+
+  /** Records that the claims were granted `agoMs` ago. */
+  markGranted(ids: readonly string[], agoMs: number): string {
+    return `UPDATE ${this.claims} SET since_ms = ${this.now} - ${Math.floor(agoMs)} WHERE id IN (${idList(ids)})`;
+  }
+
+  remove(ids: readonly string[]): string {
+    return `DELETE FROM ${this.claims} WHERE id IN (${idList(ids)})`;
+  }
+
+  /** Checks the expiry again under the row's lock, so that of this and a late renewal exactly one takes effect. */
+  removeExpired(ids: readonly string[]): string {
+    return `${this.remove(ids)} AND expires_ms <= ${this.now}`;
+  }
+
+  selectIds(ids: readonly string[]): string {
+    return `SELECT id FROM ${this.claims} WHERE id IN (${idList(ids)})`;
+  }
+
+  selectClaims(ids: readonly string[]): string {
+    return `SELECT ${this.columns} FROM ${this.claims} WHERE id IN (${idList(ids)})`;
+  }
+
+  selectExpired(limit: number): string {
+    return `SELECT ${this.columns} FROM ${this.claims} WHERE expires_ms <= ${this.now} LIMIT ${limit}`;
+  }
+
+  /** Every claim of the keys, of both kinds. */
+  selectQueues(targets: readonly LockTarget[]): string {
+    const keys = targets.map(({ key }) => this.dialect.bytes(key)).join(', ');
+    return `SELECT lock_key, kind, ${this.columns} FROM ${this.claims} WHERE lock_key IN (${keys}) ORDER BY ticket`;
+  }
+
+  selectHead(target: LockTarget, limit: number): string {
+    return `SELECT ${this.columns} FROM ${this.claims} WHERE ${this.inQueue(target)} ORDER BY ticket LIMIT ${limit}`;
+  }
+
+  /** The live claims of a queue, with what `inspect` shows. */
+  selectDetails(target: LockTarget, limit: number): string {
+    return `SELECT ${this.columns}, host, pid, label, since_ms FROM ${this.live(target)} ORDER BY ticket LIMIT ${limit}`;
+  }
+
+  selectTargets(prefix: string): string {
+    const matches = `SUBSTR(lock_key, 1, ${Buffer.byteLength(prefix)}) = ${this.dialect.bytes(prefix)}`;
+    return `SELECT DISTINCT lock_key, kind FROM ${this.claims} WHERE expires_ms > ${this.now} AND ${matches}`;
+  }
+
+  /** The clock is a floor, so tickets still rise after a restore, a lossy fail-over or the loss of the table. */
+  private drawTickets(slot: number, count: number): string {
+    const { dialect, tables } = this;
+    const floor = `${this.now} * 1000`;
+    return (
+      `INSERT INTO ${tables.tickets} (slot, last_ticket) VALUES (${slot}, ${floor} + ${count}) ` +
+      `${dialect.onConflict('slot')} last_ticket = ${dialect.greatest(`${tables.tickets}.last_ticket`, floor)} + ${count}`
+    );
+  }
+
+  private insert({ claim, inDoubt }: NewClaim, slot: number, drawnAfter: number): string {
+    const { dialect, now } = this;
+    const { owner, leaseMs } = this.context;
+    const id = idList([claim.id]);
+    const label = claim.label === undefined ? 'NULL' : dialect.bytes(claim.label);
+    const conditions = [
+      `slot = ${slot}`,
+      ...(inDoubt ? [`NOT EXISTS (SELECT 1 FROM ${this.claims} WHERE id = ${id})`] : []),
+      ...(claim.tryOnly ? [this.looksFree(claim)] : []),
+    ];
+    return (
+      `INSERT INTO ${this.claims} (id, lock_key, kind, ticket, mode, permits, expires_ms, since_ms, host, pid, label) ` +
+      `SELECT ${id}, ${dialect.bytes(claim.key)}, '${claim.kind}', last_ticket - ${drawnAfter}, '${claim.mode}', ` +
+      `${claim.permits}, ${now} + ${leaseMs}, ${now}, ${dialect.bytes(owner.host)}, ${owner.pid}, ${label} ` +
+      `FROM ${this.tables.tickets} WHERE ${conditions.join(' AND ')}`
+    );
+  }
+
+  /**
+   * Keeps a try that would be refused out of the queue, where it would make the key look busy to the next try.
+   * Exclusion does not rest on this: a try that is stored is still admitted by `countHolders`.
+   */
+  private looksFree(claim: Claim): string {
+    const live = this.live(claim);
+    if (claim.mode === 'read') return `NOT EXISTS (SELECT 1 FROM ${live} AND mode <> 'read')`;
+    if (claim.mode !== 'semaphore') return `NOT EXISTS (SELECT 1 FROM ${live})`;
+    const places = `SELECT permits, ROW_NUMBER() OVER (ORDER BY ticket) AS place FROM ${live}`;
+    return `NOT EXISTS (SELECT 1 FROM (${places}) AS places WHERE place > permits OR place >= ${claim.permits})`;
+  }
+
+  private live(target: LockTarget): string {
+    return `${this.claims} WHERE ${this.inQueue(target)} AND expires_ms > ${this.now}`;
+  }
+
+  private inQueue({ key, kind }: LockTarget): string {
+    return `lock_key = ${this.dialect.bytes(key)} AND kind = '${kind}'`;
+  }
+}
