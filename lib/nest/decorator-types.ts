@@ -38,4 +38,6 @@ export interface LockDecorator<Args extends unknown[] = []> {
   ): void;
   /** Cannot be called. It makes the decorator fit `applyDecorators`, which knows nothing of the method's type. */
   (this: never, target: object, key: string | symbol, descriptor: PropertyDescriptor): void;
+  /** Cannot be called. From the last signature, the compiler infers the parameter types of a key function. */
+  (this: never, target: object, key: string | symbol, descriptor: { value?: (...args: Args) => unknown }): void;
 }

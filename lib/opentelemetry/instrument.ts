@@ -70,10 +70,13 @@ function metricRecorder(provider: MeterProvider): (event: LockEvent, attributes:
   });
   const timeouts = meter.createCounter('lock.timeouts', { unit: '{wait}', description: 'Waits that timed out' });
   const losses = meter.createCounter('lock.losses', { unit: '{hold}', description: 'Locks lost while they were held' });
+  const open = new Set<number>();
   return (event, attributes) => {
     const withOutcome = { ...attributes, 'lock.outcome': event.type };
-    if ('holdMs' in event) holds.record(event.holdMs / 1000, withOutcome);
-    else waits.record(event.waitMs / 1000, withOutcome);
+    if (event.type === 'acquired') open.add(event.id);
+    if (!('holdMs' in event)) waits.record(event.waitMs / 1000, withOutcome);
+    // A release that finds its claim evicted is followed by a loss, and is still one hold.
+    else if (open.delete(event.id)) holds.record(event.holdMs / 1000, withOutcome);
     if (event.type === 'timeout') timeouts.add(1, attributes);
     if (event.type === 'lost') losses.add(1, attributes);
   };
