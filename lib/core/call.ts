@@ -15,10 +15,14 @@ export interface Call {
   readonly limits: Limits;
   /** A busy key gives `undefined` and not an error. */
   readonly optional: boolean;
+  readonly repeat: boolean;
   readonly signal: AbortSignal | undefined;
   readonly label: string | undefined;
   readonly template: string | undefined;
 }
+
+/** An option that a decorator sets when it also holds this lock further out in the same call, which is no re-entry. */
+export const REPEAT = Symbol.for('nestjs-distributed-lock.repeat');
 
 /** The mode of a call, and its permits as the caller gave them. */
 export interface Recipe {
@@ -76,6 +80,7 @@ export function readCall(connection: Connection, recipe: Recipe, options: Acquir
     permits: mode === 'semaphore' ? parseCount('permits', recipe.permits) : 1,
     limits: readLimits(options, optional ? { ...defaults, waitMs: 0 } : defaults),
     optional,
+    repeat: REPEAT in options,
     signal,
     label,
     template,

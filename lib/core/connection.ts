@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
 import type { LockBackend, LockKind, LockStore, Owner, StoreContext } from './backend.js';
-import { LockBackendError, quote, toError } from './errors.js';
+import { LockBackendError, LockError, quote, toError } from './errors.js';
 import { Lane } from './lane.js';
 import type { Runtime } from './runtime.js';
 import { within } from './timing.js';
@@ -60,7 +60,7 @@ export class Connection {
       if (answer) return answer.result;
       throw this.outage ?? new Error(`no answer in ${leaseMs} ms`);
     } catch (error) {
-      throw this.unreachable(action, toError(error), key);
+      throw error instanceof LockError ? error : this.unreachable(action, toError(error), key);
     }
   }
 

@@ -30,7 +30,7 @@ export class Entry implements Place {
     const { key } = this.hold;
     const loss = this.hold.check();
     if (loss) throw loss;
-    if (!this.call.limits.reentrant || !call.limits.reentrant) {
+    if (!call.repeat && (!this.call.limits.reentrant || !call.limits.reentrant)) {
       throw new LockUsageError(
         `Cannot lock ${quote(key)}: this call already holds it, and it is not reentrant. ` +
           'Take it once, or leave "reentrant" on.',

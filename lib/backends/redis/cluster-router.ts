@@ -1,0 +1,117 @@
+import { Redis, type Cluster } from 'ioredis';
+import { isCluster, singleUseOptions, type Template } from './clients.js';
+import { Link, type LinkSettings } from './link.js';
+import { closedError, SingleRouter, type Router } from './router.js';
+
+const SLOTS = 16384;
+
+/** The Cluster's own rule: CRC-16/XMODEM of the hash tag, or of the whole key if it has none. */
+export function slotOf(key: string): number {
+  const tag = /^[^{]*\{([^}]*)\}/.exec(key)?.[1];
+  let crc = 0;
+  for (const byte of Buffer.from(tag || key)) {
+    crc ^= byte << 8;
+    for (let bit = 0; bit < 8; bit++) crc = ((crc << 1) ^ (crc & 0x8000 ? 0x1021 : 0)) & 0xffff;
+  }
+  return crc % SLOTS;
+}
+
+function splitAddress(address: string): { host: string; port: number } {
+  const colon = address.lastIndexOf(':');
+  return { host: address.slice(0, colon), port: Number(address.slice(colon + 1)) };
+}
+
+/**
+ * For a Cluster. ioredis only tells us which node has which slot. Its own routing resends and reorders commands, and
+ * cannot keep a WAIT beside the write that it is about.
+ */
+class ClusterRouter implements Router {
+  readonly sharded = true;
+  private readonly links = new Map<string, Link>();
+  /** Each slot's nodes, primary first. */
+  private slots: Promise<string[][]> | undefined;
+  private asking: Cluster | undefined;
+  private knownNodes: string[] = [];
+  private closed = false;
+
+  constructor(
+    private readonly template: Cluster,
+    private readonly settings: LinkSettings,
+  ) {}
+
+  async linkFor(key: string): Promise<Link> {
+    const slot = slotOf(key);
+    const address = (await this.currentSlots())[slot]?.[0];
+    if (address !== undefined) return await this.linkTo(address);
+    this.suspect();
+    throw new Error(`no node of the cluster serves slot ${slot}`);
+  }
+
+  async allLinks(): Promise<Link[]> {
+    const primaries = new Set((await this.currentSlots()).flatMap((nodes) => nodes.slice(0, 1)));
+    return await Promise.all([...primaries].map((address) => this.linkTo(address)));
+  }
+
+  /** The link stays, since the node's other slots may be fine. */
+  suspect(link?: Link, cause?: Error): void {
+    if (!this.asking) this.slots = undefined;
+    if (cause?.message.startsWith('NOSCRIPT')) link?.fail(cause);
+  }
+
+  close(): void {
+    this.closed = true;
+    this.asking?.disconnect();
+    for (const link of this.links.values()) link.fail(closedError());
+  }
+
+  private currentSlots(): Promise<string[][]> {
+    return this.closed ? Promise.reject(closedError()) : (this.slots ??= this.discover());
+  }
+
+  private linkTo(address: string): Promise<Link> {
+    if (this.closed) return Promise.reject(closedError());
+    const known = this.links.get(address);
+    if (known && !known.failure) return known.ready;
+    const options = {
+      ...this.template.options.redisOptions,
+      ...splitAddress(address),
+      ...singleUseOptions(this.settings.silenceMs),
+    };
+    const link = new Link(() => new Redis(options), this.settings);
+    link.watchers.add({ onLinkDown: () => this.suspect() });
+    this.links.set(address, link);
+    return link.ready;
+  }
+
+  private async discover(): Promise<string[][]> {
+    // With no known nodes, ioredis starts from the ones that the application gave it.
+    const cluster = this.template.duplicate(this.knownNodes.map(splitAddress), {
+      lazyConnect: true,
+      enableReadyCheck: false,
+      shardedSubscribers: false,
+      clusterRetryStrategy: null,
+      slotsRefreshTimeout: Math.min(1000, this.settings.silenceMs),
+    });
+    let nodeError: Error | undefined;
+    cluster.on('error', () => undefined);
+    cluster.on('node error', (error: Error) => (nodeError = error));
+    this.asking = cluster;
+    try {
+      await cluster.connect();
+      this.knownNodes = [...new Set([...new Set(cluster.slots)].flat())].filter(Boolean);
+      return cluster.slots;
+    } catch (error) {
+      this.knownNodes = [];
+      this.slots = undefined;
+      throw nodeError ?? error;
+    } finally {
+      this.asking = undefined;
+      cluster.disconnect();
+    }
+  }
+}
+
+/** The router that fits the application's client. */
+export function makeRouter(template: Template, settings: LinkSettings): Router {
+  return isCluster(template) ? new ClusterRouter(template, settings) : new SingleRouter(template, settings);
+}

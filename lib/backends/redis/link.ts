@@ -1,0 +1,133 @@
+import type { Redis } from 'ioredis';
+import type { StoreContext } from '../../core/backend.js';
+import { redact } from './clients.js';
+import type { Result } from './protocol.js';
+import { Replication, type ReplicaPolicy } from './replication.js';
+import { SCRIPT } from './script.js';
+import { readFacts, readRiskyEviction, type ServerFacts } from './server-facts.js';
+
+/** What every link of a store needs. */
+export interface LinkSettings {
+  /** Where news is pushed, if it is. */
+  readonly channel: string | undefined;
+  /** A server that leaves a request unanswered this long counts as gone. */
+  readonly silenceMs: number;
+  readonly replicas: ReplicaPolicy;
+  onNews(message: string): void;
+  warn(message: string): void;
+}
+
+/** How long a server may leave a request unanswered. Less than half a second is ordinary on a busy machine. */
+export function silenceMsOf({ renewEveryMs }: StoreContext): number {
+  return Math.max(renewEveryMs, 500);
+}
+
+/** Hears that a link has ended. */
+export interface LinkWatcher {
+  onLinkDown(cause: Error): void;
+}
+
+/**
+ * The connections to one server, for as long as all of them last. Any failure ends the whole link, so that on a live
+ * one, requests run in order, exactly once, and no push has been missed.
+ */
+export class Link {
+  /** Resolves when the link is subscribed and knows its server. */
+  readonly ready: Promise<Link>;
+  readonly watchers = new Set<LinkWatcher>();
+  readonly replication: Replication;
+  facts: ServerFacts = { identity: '', named: false, hasReplica: false };
+  failure: Error | undefined;
+  private readonly clients: Redis[] = [];
+  private readonly commands: Redis;
+  private readonly subscriber: Redis | undefined;
+  private scriptSent = false;
+  private probedAtMonoMs = 0;
+
+  constructor(
+    private readonly makeClient: () => Redis,
+    readonly settings: LinkSettings,
+  ) {
+    this.commands = this.addClient();
+    this.subscriber = settings.channel === undefined ? undefined : this.addClient();
+    this.replication = new Replication(this);
+    this.ready = this.open().catch((error: unknown) => {
+      throw this.fail(error);
+    });
+  }
+
+  /** One more connection, not yet connected, that ends the link when it fails. */
+  addClient(): Redis {
+    const client = this.makeClient();
+    this.clients.push(client);
+    client.on('error', (error) => this.fail(error));
+    client.on('end', () => this.fail(new Error('the connection was closed')));
+    return client;
+  }
+
+  /** Runs the script with `args`, of which the first is the number of keys. */
+  run(args: string[]): Promise<Result[]> {
+    // Probing only beside real work keeps an idle process silent.
+    if (performance.now() - this.probedAtMonoMs >= this.settings.silenceMs / 2) this.probe();
+    const first = !this.scriptSent;
+    this.scriptSent = true;
+    const reply = first
+      ? this.commands.call('eval', [SCRIPT.source, ...args])
+      : this.commands.call('evalsha', [SCRIPT.sha, ...args]);
+    return reply as Promise<Result[]>;
+  }
+
+  /** Runs a script of one key. */
+  eval(source: string, key: string, ...args: string[]): Promise<unknown> {
+    return this.commands.eval(source, 1, key, ...args);
+  }
+
+  /** Every key that matches, perhaps more than once. */
+  async scan(pattern: string): Promise<string[]> {
+    const pages = (await this.commands.scanStream({ match: pattern, count: 1000 }).toArray()) as string[][];
+    return pages.flat();
+  }
+
+  /** Ends the link. Returns the first cause, which is the one that explains the rest. */
+  fail(thrown: unknown): Error {
+    if (this.failure) return this.failure;
+    const failure = (this.failure = redact(thrown));
+    for (const client of this.clients) client.disconnect();
+    for (const watcher of [...this.watchers]) watcher.onLinkDown(failure);
+    return failure;
+  }
+
+  private async open(): Promise<Link> {
+    await Promise.all([this.commands.connect(), this.subscriber?.connect()]);
+    this.subscriber?.on('message', (_channel: string, message: string) => {
+      if (!this.failure) this.settings.onNews(message);
+    });
+    const [facts, eviction] = await Promise.all([
+      readFacts(this.commands),
+      readRiskyEviction(this.commands),
+      this.subscriber?.subscribe(this.settings.channel ?? ''),
+    ]);
+    this.facts = facts;
+    this.probedAtMonoMs = performance.now();
+    await this.replication.look(facts);
+    if (eviction !== undefined) {
+      this.settings.warn(
+        `Redis has maxmemory-policy ${eviction}, so when it is full it may drop a held lock and let a second holder in. ` +
+          'Set noeviction, or give locks a server of their own.',
+      );
+    }
+    if (this.failure) throw this.failure;
+    return this;
+  }
+
+  /** Notices a new replica, a promotion under an open connection, and a subscription that has gone silent. */
+  private probe(): void {
+    this.probedAtMonoMs = performance.now();
+    const check = (facts: ServerFacts): Promise<void> => {
+      if (facts.identity !== this.facts.identity) throw new Error('the server was replaced or promoted');
+      return this.replication.look(facts);
+    };
+    const facts = this.facts.named ? readFacts(this.commands) : Promise.resolve(this.facts);
+    Promise.all([facts.then(check), this.subscriber?.ping()]).catch((error: unknown) => this.fail(error));
+  }
+}

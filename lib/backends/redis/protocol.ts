@@ -1,0 +1,51 @@
+import type { Claim, ClaimInfo, LockMode, LockState, Owner } from '../../core/backend.js';
+
+/** What the script answers to one operation. */
+export type Result = string | number | string[];
+
+const MODE_MARKS: Readonly<Record<LockMode, string>> = { exclusive: 'x', write: 'w', read: 'r', semaphore: 's' };
+const MODES: Readonly<Record<string, LockMode>> = { x: 'exclusive', w: 'write', r: 'read', s: 'semaphore' };
+
+/** The operations of the script, as text. Each is safe to repeat or to arrive late, apart from `evict`. */
+export const OPERATIONS = {
+  /** Answers with the token, with `q` and when to look again, or with `b` for a busy try. */
+  enqueue: ({ id, mode, permits, tryOnly, label }: Claim): string =>
+    `e${id} ${MODE_MARKS[mode]}${permits} ${tryOnly ? 't' : 'q'}${label === undefined ? '' : `\n${label}`}`,
+  /** Answers 1, or 0 if the claim was not there. */
+  release: (claimId: string): string => `d${claimId}`,
+  /** Answers 1 if `claim` has the key to itself, and otherwise with when to look again and the owner's digest. */
+  renew: (claim: Claim, sole: boolean): string => `r${claim.id}${sole ? ' sole' : ''}`,
+  /** Renews, and answers with when to look again and each of the owner's claims with its token, or 0. */
+  audit: (owner: Owner): string => `a${owner.id}`,
+  /** Answers with records. */
+  inspect: (owner: Owner, withWaiters: boolean): string => `${withWaiters ? 'i' : 'h'}${owner.id}`,
+  evict: (owner: Owner): string => `x${owner.id}`,
+};
+
+/** The part of a record that says which process made the claim. JSON has no line break, so a label can follow one. */
+export function describeProcess({ host, pid }: Owner): string {
+  return JSON.stringify([host, pid]);
+}
+
+/** The counter in a claim's id. */
+export function counterOf(claimId: string): number {
+  return parseInt(claimId.slice(claimId.indexOf('.') + 1), 36);
+}
+
+/** The error that an operation raised inside the script, if it did. */
+export function errorOf(result: Result): Error | undefined {
+  return typeof result === 'string' && result.startsWith('!') ? new Error(result.slice(1)) : undefined;
+}
+
+/** Reads the records that `inspect` answers with. */
+export function readState(records: readonly string[]): LockState {
+  const state: LockState = { holders: [], waiters: [] };
+  for (const record of records) {
+    const [, mark = '', token, since, process = '', label] =
+      /^(.)\d+ (\d+) (\d+) ([^\n]*)(?:\n(.*))?$/s.exec(record) ?? [];
+    const [host, pid] = JSON.parse(process) as [string, number];
+    const info: ClaimInfo = { mode: MODES[mark] ?? 'exclusive', host, pid, label, since: new Date(Number(since)) };
+    (token === '0' ? state.waiters : state.holders).push(info);
+  }
+  return state;
+}

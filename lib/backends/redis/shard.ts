@@ -1,0 +1,164 @@
+import { isRefusal, redact } from './clients.js';
+import type { Link, LinkWatcher } from './link.js';
+import type { Result } from './protocol.js';
+import type { Router } from './router.js';
+
+/** One operation of the script. If the link fails first, `done` is never called. */
+export interface Operation {
+  readonly key: string;
+  readonly text: string;
+  done(result: Result, sentAtMonoMs: number): void;
+}
+
+/** What every shard of a store needs. */
+export interface ShardSettings {
+  readonly router: Router;
+  readonly leaseMs: number;
+  /** The script's second and third arguments. */
+  readonly process: string;
+  readonly channels: string;
+}
+
+/** Hears how a shard fares. */
+export interface ShardListener {
+  /** Whatever was sent before and is unanswered will stay so. */
+  onReady(): void;
+  /** The server may have lost claims. */
+  onRebirth(): void;
+  /** `lasting` is unset for the first failure, which a reconnect usually mends at once. */
+  onFailure(cause: Error, lasting: boolean): void;
+  onAnswer(): void;
+}
+
+/** Keeps one script short enough not to hold up the server. */
+const MOST_OPERATIONS = 256;
+
+const LONGEST_RETRY_MS = 250;
+
+/** The keys that share a meta hash, and so one script call. It sends each tick's operations together, and reconnects. */
+export class Shard implements LinkWatcher {
+  link: Link | undefined;
+  /** When the server last began afresh. Replies and pushes from an earlier life count for nothing. */
+  born = '0';
+  private longestLease = '0';
+  private header = '';
+  private operations: Operation[] = [];
+  /** Rises with each failure, so that late replies from before it are ignored. */
+  private generation = 0;
+  private failures = 0;
+  private hadReplica = false;
+  /** Set where only the client can suspect a fail-over, until the server has been told. */
+  private suspectsPromotion = false;
+  private retry: NodeJS.Timeout | undefined;
+  private closed = false;
+
+  constructor(
+    readonly metaKey: string,
+    private readonly settings: ShardSettings,
+    private readonly listener: ShardListener,
+  ) {
+    void this.connect();
+  }
+
+  /** Sends `operation` at the end of this tick. Only for a shard that has a link. */
+  send(operation: Operation): void {
+    if (this.operations.push(operation) === 1) process.nextTick(flush, this);
+  }
+
+  flush(): void {
+    const { operations } = this;
+    this.operations = [];
+    for (let first = 0; first < operations.length; first += MOST_OPERATIONS) {
+      this.run(operations.length <= MOST_OPERATIONS ? operations : operations.slice(first, first + MOST_OPERATIONS));
+    }
+  }
+
+  /** Runs the script with no operation, which shows whether the server works and what it has been through. */
+  greet(): void {
+    this.run([]);
+  }
+
+  onLinkDown(cause: Error): void {
+    const { link } = this;
+    link?.watchers.delete(this);
+    this.hadReplica ||= link?.replication.needed ?? false;
+    this.link = undefined;
+    this.operations = [];
+    this.generation++;
+    if (this.closed) return;
+    const delayMs = Math.min(this.failures * 25, LONGEST_RETRY_MS, this.settings.leaseMs / 20);
+    this.retry = setTimeout(() => void this.connect(), delayMs);
+    this.listener.onFailure(cause, this.failures++ > 0 || isRefusal(cause));
+  }
+
+  close(): void {
+    this.closed = true;
+    clearTimeout(this.retry);
+  }
+
+  private async connect(): Promise<void> {
+    let link: Link;
+    try {
+      link = await this.settings.router.linkFor(this.metaKey);
+      if (link.failure) throw link.failure;
+    } catch (error) {
+      return this.onLinkDown(redact(error));
+    }
+    if (this.closed) return;
+    this.link = link;
+    link.watchers.add(this);
+    this.suspectsPromotion = this.hadReplica && !link.facts.named;
+    this.writeHeader(link);
+    this.greet();
+    this.listener.onReady();
+  }
+
+  private writeHeader({ facts }: Link): void {
+    const server = facts.named ? facts.identity : this.suspectsPromotion ? '!' : '?';
+    this.header = `${this.born} ${this.longestLease} ${this.settings.leaseMs} ${server}`;
+  }
+
+  private run(operations: readonly Operation[]): void {
+    const { link, generation } = this;
+    if (!link) return;
+    const args = [String(operations.length + 1), this.metaKey];
+    for (const { key } of operations) args.push(key);
+    args.push(this.header, this.settings.process, this.settings.channels);
+    for (const { text } of operations) args.push(text);
+    if (this.suspectsPromotion) {
+      this.suspectsPromotion = false;
+      this.writeHeader(link);
+    }
+    // Read before sending: the store starts the lease at some later moment, so we always give up before it does.
+    const sentAtMonoMs = performance.now();
+    link.run(args).then(
+      (results) => {
+        if (generation === this.generation) this.receive(link, operations, results, sentAtMonoMs);
+      },
+      (error: unknown) => {
+        if (generation !== this.generation) return;
+        const cause = redact(error);
+        this.onLinkDown(cause);
+        this.settings.router.suspect(link, cause);
+      },
+    );
+  }
+
+  private receive(link: Link, operations: readonly Operation[], results: Result[], sentAtMonoMs: number): void {
+    const [news] = results;
+    const bornBefore = this.born;
+    this.failures = 0;
+    this.hadReplica = false;
+    if (typeof news === 'string') {
+      [this.born = '0', this.longestLease = '0'] = news.split(' ');
+      this.writeHeader(link);
+    }
+    this.listener.onAnswer();
+    operations.forEach((operation, index) => operation.done(results[index + 1] ?? 0, sentAtMonoMs));
+    if (bornBefore !== '0' && bornBefore !== this.born) this.listener.onRebirth();
+  }
+}
+
+function flush(shard: Shard): void {
+  shard.flush();
+}
