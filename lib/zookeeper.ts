@@ -1,3 +1,11 @@
 export { zookeeperBackend } from './backends/zookeeper/backend.js';
 export { ZooKeeperError } from './backends/zookeeper/error.js';
 export type { ZooKeeperAclEntry, ZooKeeperBackendOptions } from './backends/zookeeper/settings.js';
+export {
+  type ZooKeeperCreateOptions,
+  type ZooKeeperData,
+  type ZooKeeperNode,
+  ZooKeeperNodes,
+} from './backends/zookeeper/nodes.js';
+export type { ZooKeeperRegistration } from './backends/zookeeper/registration.js';
+export { provideZooKeeperNodes } from './nest-zookeeper/nodes.provider.js';

@@ -6,9 +6,6 @@ import { Opcode, type SessionKey, Wire } from './wire.js';
 /** ZooKeeper's create flags. The first two can be added up. */
 export const Flags = { persistent: 0, ephemeral: 1, sequential: 2, container: 4 } as const;
 
-/** ZooKeeper's watcher types. */
-export const WatchKind = { children: 1, data: 2 } as const;
-
 /** What ZooKeeper keeps about a node. */
 export interface NodeStat {
   /** The id of the transaction that made the node. It rises over the whole ensemble. */
@@ -40,6 +37,7 @@ type Callback<T> = (error: Error | Exception | null | undefined, value?: T) => v
 
 /** After these, only a new handshake can say what has become of the session. */
 const FATAL = ['CONNECTION_LOSS', 'OPERATION_TIMEOUT', 'SESSION_EXPIRED', 'SESSION_MOVED', 'SASL_REQUIRED'];
+const ANY_KIND_OF_WATCH = 3;
 const NO_DATA = Buffer.alloc(0);
 
 /** Asks for a watch. Its event arrives through `changed`. */
@@ -159,10 +157,10 @@ export class Connection {
     );
   }
 
-  /** Takes back a watch that has not fired. */
-  async unwatch(path: string, kind: number): Promise<void> {
+  /** Takes back the watches on a path. Rejects if there are none. */
+  async unwatch(path: string): Promise<void> {
     // Laid out like a delete, with the kind of watch in place of the version.
-    await this.request(path, (done) => this.#wire.client.remove(path, kind, done), Opcode.removeWatches);
+    await this.request(path, (done) => this.#wire.client.remove(path, ANY_KIND_OF_WATCH, done), Opcode.removeWatches);
   }
 
   /** A transaction that changes nothing. Unlike a read or a ping, it needs the leader, a quorum and a live session. */

@@ -35,6 +35,8 @@ export class Session {
   renewedAtMonoMs = -Infinity;
   /** As `NodeStat.owner` shows it. It is 0 between sessions. */
   id = 0n;
+  /** Set from the start of `close`. */
+  isClosing = false;
 
   readonly #settings: Settings;
   #key: SessionKey | undefined;
@@ -51,7 +53,7 @@ export class Session {
 
   constructor(
     settings: Settings,
-    private readonly context: StoreContext,
+    readonly context: StoreContext,
   ) {
     this.#settings = settings;
     this.timeoutMs = context.leaseMs;
@@ -98,6 +100,7 @@ export class Session {
 
   /** Stops within about a second. Ending the session frees all its nodes at once; otherwise they are left to expire. */
   async close(shouldEndSession: () => boolean): Promise<void> {
+    this.isClosing = true;
     let timer: NodeJS.Timeout | undefined;
     const timeUp = new Promise((resolve) => (timer = setTimeout(resolve, CLOSE_WITHIN_MS)));
     await Promise.race([Promise.allSettled([...this.observers].flatMap((each) => each.closing?.() ?? [])), timeUp]);

@@ -5,6 +5,9 @@ import type { Contender } from './line.js';
 import { type OwnNode, pathOf } from './own-nodes.js';
 import type { Site } from './routine.js';
 
+/** The store cannot tell the one from the other. */
+const DELETED = `${EVICTED}, or its node was deleted`;
+
 /** The claims of this process on one lock or one semaphore. */
 export interface Queue {
   join(ticket: Ticket): void;
@@ -60,7 +63,7 @@ export class Ticket implements Contender {
   }
 
   vanished(): void {
-    this.drop(EVICTED);
+    this.drop(DELETED);
   }
 
   /** Passes on how long the session is sure to last. */
@@ -92,7 +95,7 @@ export class Ticket implements Contender {
   release(): Promise<void> {
     this.stopWatching?.();
     return (this.withdrawal ??= this.queue.leave(this).then((wasGone) => {
-      if (wasGone && this.stopWatching) this.claim.drop(EVICTED);
+      if (wasGone && this.stopWatching) this.claim.drop(DELETED);
     }));
   }
 

@@ -1,0 +1,69 @@
+import { toError } from '../../core/errors.js';
+import type { Connection } from './connection.js';
+import { isLasting } from './error.js';
+import type { Session } from './session.js';
+
+/** What a `Follower` runs. */
+export interface FollowerTask {
+  /** Reads the node with a watch, and acts on what it finds. */
+  look(connection: Connection): Promise<void>;
+  /** ZooKeeper refuses for good. The follower has stopped. */
+  fail(error: Error): void;
+  /** The back end is closing, and gives this promise a second. */
+  closing(): Promise<void>;
+}
+
+/** Looks at one node again whenever a watch on it fires, and on each new connection. Looks never overlap. */
+export class Follower {
+  isStopped = false;
+
+  private readonly stops: (() => void)[];
+  private isDue = false;
+  private running: Promise<void> | undefined;
+
+  constructor(
+    private readonly session: Session,
+    private readonly path: string,
+    private readonly task: FollowerTask,
+  ) {
+    this.stops = [
+      session.listen(path, () => void this.wake()),
+      session.observe({
+        connected: () => void this.wake(),
+        // A look that failed is still due.
+        beat: () => void (this.isDue && this.wake()),
+        closing: () => task.closing(),
+      }),
+    ];
+  }
+
+  /** Resolves when it has looked, or could not. */
+  wake(): Promise<void> {
+    this.isDue = true;
+    return (this.running ??= Promise.resolve().then(() => this.run()));
+  }
+
+  stop(): void {
+    if (this.isStopped) return;
+    this.isStopped = true;
+    for (const stop of this.stops) stop();
+    // All listeners to a path share the server's watch. One on a node that never changes would stay for good.
+    if (!this.session.isListenedTo(this.path)) this.session.connection?.unwatch(this.path).catch(() => undefined);
+  }
+
+  private async run(): Promise<void> {
+    try {
+      while (this.isDue && !this.isStopped && this.session.connection) {
+        this.isDue = false;
+        await this.task.look(this.session.connection);
+      }
+    } catch (error) {
+      this.isDue = true;
+      if (isLasting(error)) {
+        this.stop();
+        this.task.fail(toError(error));
+      }
+    }
+    this.running = undefined;
+  }
+}

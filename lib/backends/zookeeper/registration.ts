@@ -1,0 +1,56 @@
+import { quote } from '../../core/errors.js';
+import type { Connection } from './connection.js';
+import { hasReason, ZooKeeperError } from './error.js';
+import { Follower } from './follower.js';
+import type { Session } from './session.js';
+
+/** An ephemeral node that is kept in place until `close`, or until the application shuts down. */
+export interface ZooKeeperRegistration {
+  readonly path: string;
+  /** Resolves when the node first exists. Rejects if ZooKeeper refuses it, or if it is closed before that. */
+  readonly created: Promise<void>;
+  /** Removes the node. If ZooKeeper is unreachable it resolves all the same, and the node is removed later. */
+  close(): Promise<void>;
+}
+
+/** Keeps the node at `path` in place, by calling `create` whenever it is missing. */
+export function keepRegistered(
+  session: Session,
+  path: string,
+  create: (connection: Connection) => Promise<unknown>,
+): ZooKeeperRegistration {
+  let isWanted = true;
+  let settle: (error?: Error) => void;
+  const created = new Promise<void>((resolve, reject) => (settle = (error) => (error ? reject(error) : resolve())));
+  // Awaiting it is optional.
+  created.catch(() => undefined);
+
+  const look = async (connection: Connection): Promise<void> => {
+    const node = await connection.stat(path, true);
+    // Another session's node, such as that of this service before its restart, is waited out.
+    const isOurs = node?.owner === session.id;
+    if (!isWanted) {
+      if (isOurs) await connection.remove(path);
+      follower.stop();
+    } else if (isOurs) {
+      settle();
+    } else if (!node) {
+      // Whoever makes the node fires the watch, and so brings the next look.
+      await create(connection).catch((error) => {
+        if (!hasReason(error, 'NODE_EXISTS')) throw error;
+      });
+    }
+  };
+  const close = (): Promise<void> => {
+    isWanted = false;
+    settle(new ZooKeeperError('CLOSED', `The registration of ${quote(path)} was closed before its node was made.`));
+    return follower.wake();
+  };
+  const fail = (error: Error): void => {
+    session.context.warn(`Cannot keep the ZooKeeper node ${quote(path)} in place. ${error.message}`);
+    settle(error);
+  };
+  const follower = new Follower(session, path, { look, fail, closing: close });
+  void (session.isClosing ? close() : follower.wake());
+  return { path, created, close };
+}
