@@ -1,0 +1,18 @@
+/** The header of the page's own purchases. It holds a secret, so that nobody else can slow or freeze an instance. */
+export const WATCH_HEADER = 'x-watch';
+/** Set on the purchase that is to freeze. */
+export const FREEZE_HEADER = 'x-watch-freeze';
+
+/** A step of one purchase. */
+export type Step =
+  | { readonly step: 'asked' | 'paused' | 'frozen' | 'thawed' }
+  | { readonly step: 'read'; readonly stock: number }
+  | { readonly step: 'answered'; readonly isRecorded: boolean };
+
+/** What an instance tells the page's server. */
+export type Mark = Step & { readonly atMonoMs: number };
+
+/** A monotonic clock that all processes of one machine share. */
+export function machineMonoMs(): number {
+  return Number(process.hrtime.bigint() / 1_000_000n);
+}

@@ -1,0 +1,154 @@
+/** @import { Burst, View } from '../view.js' */
+import { drawLanes } from './lanes.js';
+
+const CONTROL = 'noLock';
+const PANELS = /** @type {const} */ (['control', 'guarded']);
+
+/** @type {(selector: string) => HTMLElement} */
+const find = (selector) => /** @type {HTMLElement} */ (document.querySelector(selector));
+const routeChoice = /** @type {HTMLSelectElement} */ (find('#route'));
+
+/** @type {View | undefined} */
+let view;
+let viewReceivedAtMs = 0;
+let isFiring = false;
+
+/** @type {(text: string) => void} */
+function notify(text) {
+  find('#notice').textContent = text;
+  find('#notice').hidden = !text;
+}
+
+/**
+ * What happened in a burst, in a sentence.
+ * @param {Burst} burst
+ * @returns {string}
+ */
+function verdictOf({ route, lanes, sold, offered, isDone, error }) {
+  const spans = lanes.flat();
+  const stale = spans.find(({ state }) => state === 'lost');
+  const holder = `Instance ${lanes.findIndex((lane) => lane.some(({ state }) => state === 'frozen')) + 1}`;
+  if (error) return error;
+  if (stale?.outcome === 'refused') {
+    return `${holder} froze and lost the lock. The others went on, and when it woke the fence refused its write.`;
+  }
+  if (stale?.outcome === 'oversold')
+    return `${holder} froze and lost the lock. With no fence, its old stock was written.`;
+  if (stale && !stale.outcome) return `The lease has run out. The lock passes on, and ${holder} does not know.`;
+  if (spans.some(({ state, toMs }) => state === 'frozen' && !toMs)) return `${holder} is frozen. The others wait.`;
+  if (!isDone) return 'Selling…';
+  if (sold > offered)
+    return `The instances read the same stock at the same time, so ${offered} units sold ${sold} times.`;
+  const how = route.name === 'optimistic' ? 'The loser of each race tried again' : 'The instances took turns';
+  return `${how}, and ${sold} of ${offered} units were sold.`;
+}
+
+/**
+ * @param {(typeof PANELS)[number]} panel
+ * @param {Burst | undefined} burst
+ * @returns {void}
+ */
+function showPanel(panel, burst) {
+  /** @type {(part: string, text: string | number) => void} */
+  const write = (part, text) => void (find(`#${panel} .${part}`).textContent = String(text));
+  const route = burst?.route ?? view?.routes.find(({ name }) => name === routeChoice.value && name !== CONTROL);
+  write('title', panel === 'control' ? 'Without a lock' : `With ${route?.guard ?? 'a lock'}`);
+  write('path', panel === 'control' ? `POST /${CONTROL}` : route ? `POST /${route.name}` : '');
+  write('verdict', burst ? verdictOf(burst) : 'Fire a burst to see it.');
+  if (!burst) return;
+  const oversold = Math.max(0, burst.sold - burst.offered);
+  write('count-stock', burst.stock);
+  write('count-sold', burst.sold);
+  write('count-oversold', oversold);
+  find(`#${panel}`).dataset.result = oversold > 0 || burst.error ? 'bad' : burst.isDone ? 'good' : 'open';
+}
+
+/** @returns {void} */
+function show() {
+  const isBusy = !view || isFiring || Object.values(view.bursts).some(({ isDone }) => !isDone);
+  const route = view?.routes.find(({ name }) => name === routeChoice.value);
+  find('#burst').toggleAttribute('disabled', isBusy);
+  find('#freeze').toggleAttribute('disabled', isBusy || !route?.isLocked);
+  for (const panel of PANELS) showPanel(panel, view?.bursts[panel]);
+  animate();
+}
+
+let frame = 0;
+
+/** Redraws the lanes, on every frame while a burst is under way. */
+function animate() {
+  cancelAnimationFrame(frame);
+  for (const panel of PANELS) {
+    const burst = view?.bursts[panel];
+    const isLive = burst && !burst.isDone;
+    const nowMs = (burst?.elapsedMs ?? 0) + (isLive ? performance.now() - viewReceivedAtMs : 0);
+    find(`#${panel} .lanes`).replaceChildren(...drawLanes(burst, nowMs));
+    if (isLive) frame = requestAnimationFrame(animate);
+  }
+}
+
+/**
+ * Fires the chosen route, after the control if that has not been seen yet: the point is the comparison.
+ * @param {boolean} freeze
+ * @returns {Promise<void>}
+ */
+async function fire(freeze) {
+  const chosen = routeChoice.value;
+  const queries = [`route=${chosen}${freeze ? '&freeze' : ''}`];
+  if (!view?.bursts.control && chosen !== CONTROL) queries.unshift(`route=${CONTROL}`);
+  isFiring = true;
+  notify('');
+  show();
+  try {
+    for (const query of queries) {
+      const response = await fetch(`watch/burst?${query}`, { method: 'POST' });
+      /** @type {unknown} */
+      const body = await response.json();
+      if (!response.ok) throw new Error(/** @type {{ message: string }} */ (body).message);
+    }
+  } catch (error) {
+    notify(/** @type {Error} */ (error).message);
+  }
+  isFiring = false;
+  show();
+}
+
+/** @type {(view: View) => void} */
+function showRoutes({ routes, database }) {
+  const chosen = routeChoice.value;
+  const usable = routes.filter(({ obstacle }) => !obstacle);
+  routeChoice.replaceChildren(
+    ...routes.map(({ name, guard, obstacle }) => {
+      return Object.assign(new Option(`/${name}: ${obstacle ?? guard}`, name), { disabled: Boolean(obstacle) });
+    }),
+  );
+  routeChoice.value =
+    (usable.find(({ name }) => name === chosen) ?? usable.find((route) => route.isLocked))?.name ?? '';
+  find('#database').textContent = database;
+}
+
+for (const panel of PANELS) {
+  find(`#${panel}`).append(/** @type {HTMLTemplateElement} */ (find('#panel')).content.cloneNode(true));
+}
+routeChoice.addEventListener('change', show);
+find('#burst').addEventListener('click', () => void fire(false));
+find('#freeze').addEventListener('click', () => void fire(true));
+
+const updates = new EventSource('watch/view');
+updates.addEventListener('message', ({ data }) => {
+  /** @type {unknown} */
+  const received = JSON.parse(String(data));
+  if (!view) {
+    notify('');
+    showRoutes(/** @type {View} */ (received));
+  }
+  view = /** @type {View} */ (received);
+  viewReceivedAtMs = performance.now();
+  show();
+});
+updates.addEventListener('error', () => {
+  view = undefined;
+  notify('The sample has stopped. Run npm start again.');
+  show();
+});
+show();
