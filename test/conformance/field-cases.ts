@@ -4,6 +4,7 @@ import { describe } from 'vitest';
 import { check } from '../../lib/conformance/scene.js';
 import { Gauge, sleep, times, until } from '../../lib/conformance/tools.js';
 import { registerCases } from './describe-store.js';
+import { modelCase } from './model/model-case.js';
 import { assertEndsByItself } from './process-cases.js';
 import { spaceOf, startWorker } from './start-worker.js';
 import { trafficOf } from './store.js';
@@ -12,6 +13,8 @@ const DEFAULTS = { lease: undefined, shutdownTimeout: undefined };
 
 /** These mostly wait, so they run side by side. */
 const waitingCases = [
+  modelCase,
+
   check('serves 100 requests of 20 ms on two instances one at a time, with default settings', [], async (scene) => {
     const instances = await Promise.all([scene.start(DEFAULTS), scene.start(DEFAULTS)]);
     const gauge = new Gauge();
@@ -59,7 +62,7 @@ const waitingCases = [
 /** These keep a core busy. */
 const busyCases = [
   check('has no claim and no renewal traffic after 10,000 locks released at once', [], async (scene) => {
-    const leaseMs = scene.leaseMs * 2;
+    const leaseMs = scene.leaseMs * 1.5;
     const [a, idle] = await Promise.all([scene.start({ lease: leaseMs }), scene.start({ lease: leaseMs })]);
     const callers = times(100, async (caller) => {
       for (let round = 0; round < 100; round++) await (await a.acquire(`k${caller}`)).release();
@@ -67,6 +70,8 @@ const busyCases = [
     await Promise.all(callers);
     assert.deepEqual(await idle.list(''), []);
     if (!a.link.traffic) return;
+    // ZooKeeper's back end removes the nodes of idle keys once, a little later.
+    await sleep(leaseMs * 0.4);
     // A store may have a heartbeat, which the idle instance shows. The window holds one or two of those.
     const before = [a.trafficSoFar(), idle.trafficSoFar()] as const;
     await sleep(leaseMs * 0.4);
@@ -77,7 +82,6 @@ const busyCases = [
 
 const heapCases = [
   check('settles back in the store and the heap after 10,000 keys, some contended or timing out', [], async (scene) => {
-    await scene.start();
     await using child = startWorker(scene, { role: 'manyKeys', input: { keys: 10_000 } });
     assert.deepEqual(await child.next(undefined, 120_000), { timeouts: 500 });
     await until('the entries are gone', async () => (await scene.space.countEntries()) <= 5, 30_000);

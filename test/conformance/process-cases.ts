@@ -32,8 +32,6 @@ export const processCases = [
     using dir = tempDir('counter');
     const input = { file: join(dir.path, 'counter'), callers: 4, rounds: 10 };
     writeFileSync(input.file, '0');
-    // The first to open a new SQLite file switches it to WAL, which fails if others do so at the same moment.
-    const observer = await scene.start();
     await using ahead = startWorker(scene, { role: 'count', input, clockSkewMs: HOUR_MS });
     await using behind = startWorker(scene, { role: 'count', input, clockSkewMs: -HOUR_MS });
     await using right = startWorker(scene, { role: 'count', input });
@@ -45,7 +43,7 @@ export const processCases = [
     await Promise.all(children.map((child) => assertEndsByItself(child, 45_000)));
     assert.equal(readFileSync(input.file, 'utf8'), '120');
     assertRising(readFileSync(`${input.file}.tokens`, 'utf8').trim().split('\n').map(BigInt));
-    assert.deepEqual(await observer.list(''), []);
+    assert.deepEqual(await (await scene.start()).list(''), []);
   }),
 
   check('free their lock, all 3 permits and 100 queue places within a lease of kill -9', [], async (scene) => {

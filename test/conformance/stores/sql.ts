@@ -6,36 +6,23 @@ import { type BackendSpec, buildBackend } from '../backend-spec.js';
 import { openDataSource } from '../drivers/typeorm.js';
 import type { RunningStore, Store } from '../store.js';
 
-const LIST_TABLES: Record<string, string> = {
-  postgres: 'SELECT tablename AS name FROM pg_tables WHERE schemaname = current_schema()',
-  mysql: 'SELECT table_name AS name FROM information_schema.tables WHERE table_schema = database()',
-  'better-sqlite3': "SELECT name FROM sqlite_master WHERE type = 'table'",
-};
-
-async function tablesOf(source: DataSource, namespace: string): Promise<string[]> {
-  const tables = await source.query<{ name: string }[]>(LIST_TABLES[source.options.type]!);
-  return tables.map(({ name }) => name).filter((name) => name.startsWith(namespace));
-}
+/** The counters that order new claims. Their number is fixed, so only rows beyond it count as entries. */
+const TICKET_SLOTS = 64;
 
 async function countRows(source: DataSource, namespace: string): Promise<number> {
-  let rows = 0;
-  for (const table of await tablesOf(source, namespace)) {
-    rows += Number((await source.query(`SELECT count(*) AS n FROM ${table}`))[0].n);
-  }
-  return rows;
+  const count = async (table: string) => Number((await source.query(`SELECT count(*) AS n FROM ${table}`))[0].n);
+  return (await count(`${namespace}claims`)) + Math.max(0, (await count(`${namespace}tickets`)) - TICKET_SLOTS);
 }
 
 async function deleteClaims(source: DataSource, namespace: string): Promise<void> {
-  const [table] = (await tablesOf(source, namespace)).filter((name) => name.includes('claim'));
-  await source.query(`DELETE FROM ${table}`);
+  await source.query(`DELETE FROM ${namespace}claims`);
 }
 
 /** The PostgreSQL or MySQL database at the URL `address`. */
 export async function runningDatabase(address: string): Promise<RunningStore> {
   const source = await openDataSource(address);
   return {
-    // Sixteen cases with three instances each share a server's connections.
-    spec: (namespace) => ({ driver: 'typeorm', address, namespace, options: { poolSize: 3 } }),
+    spec: (namespace) => ({ driver: 'typeorm', address, namespace }),
     countEntries: (namespace) => countRows(source, namespace),
     wipe: (namespace) => deleteClaims(source, namespace),
     stop: () => source.destroy(),
@@ -44,21 +31,12 @@ export async function runningDatabase(address: string): Promise<RunningStore> {
 
 /** SQLite has no link to cut. Its statement logger runs before each statement, and fails it by throwing. */
 async function linkToFile(spec: BackendSpec): Promise<ConformanceLink> {
-  const handles: { inTransaction: boolean }[] = [];
   let [isCut, statements] = [false, 0];
-  const built = await buildBackend({
-    ...spec,
-    options: {
-      prepareDatabase: (handle: { inTransaction: boolean }) => void handles.push(handle),
-      verbose() {
-        // An open transaction may finish, since it would otherwise keep the file from the other links.
-        if (isCut && !handles.some((handle) => handle.inTransaction)) {
-          throw Object.assign(new Error('disk I/O error'), { code: 'SQLITE_IOERR' });
-        }
-        statements++;
-      },
-    },
-  });
+  const verbose = () => {
+    if (isCut) throw Object.assign(new Error('disk I/O error'), { code: 'SQLITE_IOERR' });
+    statements++;
+  };
+  const built = await buildBackend({ ...spec, options: { verbose } });
   return { ...built, cut: () => void (isCut = true), heal: () => void (isCut = false), traffic: () => statements };
 }
 
@@ -71,7 +49,7 @@ export const sqlite: Store = {
     const dir = tempDir('conformance');
     const fileOf = (namespace: string) => join(dir.path, `${namespace}.sqlite`);
     const onFile = async <T>(namespace: string, work: (source: DataSource, namespace: string) => Promise<T>) => {
-      const source = await openDataSource(fileOf(namespace));
+      const source = await openDataSource(`${fileOf(namespace)}-locks`);
       return await work(source, namespace).finally(() => source.destroy());
     };
     return {
