@@ -1,2 +1,7 @@
 export { typeormBackend, type TypeormBackendOptions } from './backends/sql/backend.js';
 export { lockTablesMigration } from './backends/sql/migration.js';
+export {
+  fencedTransaction,
+  type FencedTransactionOptions,
+  type FencedWork,
+} from './backends/sql/fencing/fenced-transaction.js';

@@ -28,7 +28,15 @@ export class Ledger {
   add(claim: Claim): void {
     const name = queueName(claim);
     const queue = this.queues.get(name) ?? new LocalQueue({ key: claim.key, kind: claim.kind }, this.longestPauseMs);
-    const own: OwnClaim = { claim, queue, state: 'new', sent: false, inDoubt: false, ticket: undefined };
+    const own: OwnClaim = {
+      claim,
+      queue,
+      state: 'new',
+      sent: false,
+      inDoubt: false,
+      ticket: undefined,
+      keptUntilMonoMs: 0,
+    };
     this.queues.set(name, queue);
     queue.claims.set(claim.id, own);
     this.unsent.add(own);
@@ -134,12 +142,13 @@ export class Ledger {
     if (own.state === 'ended' || !this.isIntact(own, row)) return;
     // What the row has left was read after sending, so it holds from then, whichever try wrote the row.
     const { leaseMs } = this.context;
-    own.claim.confirm(sentAtMonoMs - Math.max(0, leaseMs - row.remainingMs), leaseMs);
+    own.keptUntilMonoMs = sentAtMonoMs + Math.min(row.remainingMs, leaseMs);
+    own.claim.confirm(own.keptUntilMonoMs - leaseMs, leaseMs);
   }
 
   /** Drops the claim unless `row` is its live row. One with another ticket was stored again by a late script. */
   private isIntact(own: OwnClaim, row: ClaimRow | undefined): row is ClaimRow {
-    if (!row || row.ticket !== own.ticket) this.drop(own, EVICTED);
+    if (!row || row.ticket !== own.ticket) this.drop(own, performance.now() < own.keptUntilMonoMs ? EVICTED : EXPIRED);
     else if (row.remainingMs <= 0) this.drop(own, EXPIRED);
     return own.state !== 'ended';
   }

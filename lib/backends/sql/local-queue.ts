@@ -12,6 +12,8 @@ export interface OwnClaim {
   /** A script that stored it went unanswered, and may yet run. */
   inDoubt: boolean;
   ticket: bigint | undefined;
+  /** The database keeps it at least this long, unless it is evicted. */
+  keptUntilMonoMs: number;
 }
 
 /** From this many claims on, a poll reads only the head of a queue. */

@@ -33,6 +33,9 @@ const dialect: Dialect = {
   isRefusal: (error) => /^(SQLITE_(CANTOPEN|NOTADB|READONLY|CORRUPT)|EACCES|EROFS|ENOTDIR|EEXIST)/.test(codeOf(error)),
 };
 
+/** The longest pause between two tries at a busy file. */
+export const LONGEST_PAUSE_MS = 5;
+
 /** The claims of each in-memory `DataSource`, which last as long as it does. */
 const memoryHandles = new WeakMap<DataSource, SqliteHandle>();
 
@@ -56,7 +59,7 @@ export async function whenFree<T>(attempt: () => T, checkStillWanted: () => void
 
 /** Waits before another try at a busy file. Other writers are mostly done in a millisecond or two. */
 export function pause(tries: number): Promise<void> {
-  return sleep(Math.min(1 + tries / 10, 20));
+  return sleep(Math.min(1 + tries / 10, LONGEST_PAUSE_MS));
 }
 
 function runAll(handle: SqliteHandle, statements: readonly string[]): Row[][] {

@@ -1,0 +1,76 @@
+import { LockBackendError, LockLostError, quote, toError } from '../../../core/errors.js';
+import type { Lock } from '../../../core/lock.js';
+import type { Database, Row } from '../database.js';
+import { Link } from '../link.js';
+import { toSeconds } from '../mysql.js';
+import { createFenceTable, type Tables } from '../tables.js';
+
+/** Runs a statement inside the fenced transaction. */
+export type Send = (sql: string) => Promise<unknown>;
+
+const CREATE_TIMEOUT_MS = 10_000;
+
+/** Has the server end the transaction once it has been idle for `idleMs`. Returns what undoes that after its end. */
+export async function boundIdleTime({ dialect }: Database, send: Send, idleMs: number): Promise<string | undefined> {
+  if (dialect.name === 'postgres') await send(`SET LOCAL idle_in_transaction_session_timeout = ${idleMs}`);
+  if (dialect.name !== 'mysql') return undefined;
+  // MySQL has no such setting for one transaction. This one is the session's, and the pool reuses the session.
+  await send(`SET @fenced_wait_timeout = @@SESSION.wait_timeout, SESSION wait_timeout = ${toSeconds(idleMs)}`);
+  return 'SET SESSION wait_timeout = @fenced_wait_timeout';
+}
+
+async function createTable(database: Database, tables: Tables, send: Send): Promise<void> {
+  const create = createFenceTable(database.dialect, tables);
+  if (database.dialect.name === 'sqlite') return void (await send(create));
+  // On a connection of its own: MySQL would commit the open transaction, and the pool may have none to spare.
+  const link = new Link(database, [create], CREATE_TIMEOUT_MS);
+  try {
+    await link.run({ after: [`SELECT 1 FROM ${tables.fences} WHERE 1 = 0`] });
+  } catch (cause) {
+    throw new LockBackendError(`Cannot create the fence table: ${toError(cause).message}`, { cause });
+  } finally {
+    link.close();
+  }
+}
+
+async function raiseOne(database: Database, tables: Tables, send: Send, key: string, token: bigint): Promise<void> {
+  const { dialect } = database;
+  const { fences } = tables;
+  const bytes = dialect.bytes(key);
+  await send(
+    `INSERT INTO ${fences} (lock_key, token) VALUES (${bytes}, ${token}) ` +
+      `${dialect.onConflict('lock_key')} token = ${dialect.greatest(`${fences}.token`, String(token))}`,
+  );
+  // As text, since drivers round a BIGINT. FOR UPDATE, since MySQL would otherwise read an older snapshot.
+  const [text, lockClause] = dialect.name === 'mysql' ? ['CHAR', ' FOR UPDATE'] : ['TEXT', ''];
+  const select = `SELECT CAST(token AS ${text}) AS token FROM ${fences} WHERE lock_key = ${bytes}${lockClause}`;
+  const highest = String(((await send(select)) as Row[])[0]?.token);
+  if (highest === String(token)) return;
+  throw new LockLostError(
+    `Lost the lock ${quote(key)}: a holder with the token ${highest} has written since this one got ${token}, so ` +
+      `the transaction was rolled back. If the key has moved to another back end, delete its row from ${fences}.`,
+    { key },
+  );
+}
+
+/**
+ * Raises the row of each key to the holder's token, or throws a `LockLostError` if a higher one is there. The rows stay
+ * locked until the transaction ends. The keys are sorted, so two transactions never wait for each other's.
+ */
+export async function raiseFences(database: Database, tables: Tables, send: Send, lock: Lock): Promise<void> {
+  const { dialect } = database;
+  if (dialect.name === 'postgres') {
+    // An error would abort the transaction, so PostgreSQL is asked first.
+    const name = `convert_from(${dialect.bytes(tables.fences)}, 'UTF8')`;
+    const missing = (await send(`SELECT 1 WHERE to_regclass(${name}) IS NULL`)) as Row[];
+    if (missing.length > 0) await createTable(database, tables, send);
+  }
+  for (const key of lock.keys) {
+    const raise = (): Promise<void> => raiseOne(database, tables, send, key, lock.tokenFor(key));
+    await raise().catch(async (error: unknown) => {
+      if (error instanceof LockLostError || !dialect.isMissingTable(error)) throw error;
+      await createTable(database, tables, send);
+      await raise();
+    });
+  }
+}

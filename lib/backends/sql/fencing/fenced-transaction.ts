@@ -1,0 +1,191 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
+import type { DataSource, EntityManager, QueryRunner } from 'typeorm';
+import { describeValue, LockLostError, LockUsageError, quote, toError } from '../../../core/errors.js';
+import type { Lock } from '../../../core/lock.js';
+import { currentLock } from '../../../core/scope.js';
+import { checkOptionNames } from '../../../core/values.js';
+import { databaseOf, isTypeorm } from '../data-source.js';
+import type { Database } from '../database.js';
+import { parsePrefix, tablesOf, type Tables } from '../tables.js';
+import { Fence, lossOf } from './fence.js';
+import { handleOf, Turnstile } from './turnstile.js';
+
+/** The options of `fencedTransaction`. */
+export interface FencedTransactionOptions {
+  /** Starts the name of the fence table, and keeps applications apart. Default: `'distributed_lock_'`. */
+  readonly prefix?: string;
+  /** For a transaction that this call opens. Default: the `DataSource`'s, or else `'READ COMMITTED'`. */
+  readonly isolationLevel?: 'READ COMMITTED' | 'REPEATABLE READ' | 'SERIALIZABLE';
+}
+
+/** The work of a fenced transaction. It must read and write through `manager`. */
+export type FencedWork<T> = (manager: EntityManager) => T;
+
+interface Call<T> {
+  readonly dataSource: DataSource;
+  readonly database: Database;
+  readonly tables: Tables;
+  readonly lock: Lock;
+  readonly work: FencedWork<T>;
+  readonly options: FencedTransactionOptions;
+}
+
+interface Frame {
+  readonly dataSource: DataSource;
+  readonly fence: Fence;
+  running: boolean;
+}
+
+const LEVELS = ['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'];
+
+/** The fenced transactions that a call chain is inside. */
+const chain = new AsyncLocalStorage<readonly Frame[]>();
+const fenceOfRunner = new WeakMap<QueryRunner, Fence>();
+/** The application's own transaction that a lock has fenced. Until it ends, a second one would wait for its rows. */
+const borrowedBy = new WeakMap<Lock, Frame>();
+const turnstiles = new WeakMap<object, Turnstile>();
+
+const unlessEnded = (fence: Fence | undefined): Fence | undefined =>
+  fence?.state === 'open' || fence?.state === 'failed' ? fence : undefined;
+
+function chainFence(dataSource: DataSource): Fence | undefined {
+  return chain.getStore()?.findLast((frame) => frame.running && frame.dataSource === dataSource)?.fence;
+}
+
+function turnstileOf({ dataSource, database }: Call<unknown>): Turnstile | undefined {
+  if (database.dialect.name !== 'sqlite') return undefined;
+  const handle = handleOf(dataSource);
+  const turnstile = turnstiles.get(handle) ?? new Turnstile(dataSource, () => chainFence(dataSource)?.runner);
+  turnstiles.set(handle, turnstile);
+  return turnstile;
+}
+
+function checkLock(lock: Lock | undefined): asserts lock is Lock {
+  if (lock === undefined) {
+    throw new LockUsageError('fencedTransaction() was called with no lock. Call it inside @Locked or withLock().');
+  }
+  if (typeof (lock as Partial<Lock> | null)?.tokenFor !== 'function') {
+    throw new LockUsageError(`fencedTransaction() was given ${describeValue(lock)}. Expected a Lock.`);
+  }
+  if (lock.mode === 'read' || lock.mode === 'semaphore') {
+    throw new LockUsageError(
+      `Cannot fence with the ${lock.mode === 'read' ? 'read lock' : 'semaphore'} ${quote(lock.key)}: ` +
+        'its holders run side by side, so none of them is the latest. Take an exclusive or write lock.',
+      { key: lock.key },
+    );
+  }
+}
+
+function checkSource(source: DataSource | EntityManager): DataSource {
+  const dataSource = isTypeorm(source, 'EntityManager') ? (source as EntityManager).connection : (source as DataSource);
+  if (!isTypeorm(dataSource, 'DataSource')) {
+    throw new LockUsageError(
+      `fencedTransaction() was given ${describeValue(source)}. Expected a TypeORM DataSource or EntityManager.`,
+    );
+  }
+  if (dataSource.isInitialized) return dataSource;
+  throw new LockUsageError('fencedTransaction() was given a DataSource that is not initialized. Call initialize().');
+}
+
+function runIn<T>(fence: Fence, { dataSource, lock, tables, work }: Call<T>): Promise<Awaited<T>> {
+  return fence.run(lock, tables, async () => {
+    const frame = { dataSource, fence, running: true };
+    const outer = chain.getStore()?.filter(({ running }) => running) ?? [];
+    try {
+      return await chain.run([...outer, frame], work, fence.runner.manager);
+    } finally {
+      frame.running = false;
+    }
+  });
+}
+
+async function runInOwn<T>(call: Call<T>): Promise<Awaited<T>> {
+  const { dataSource, database, lock, options } = call;
+  const turnstile = turnstileOf(call);
+  const runner = turnstile ? await turnstile.enter() : dataSource.createQueryRunner('master');
+  const fence = new Fence(runner, database, leaseOf(lock), false, () => turnstile?.leave());
+  fenceOfRunner.set(runner, fence);
+  // Under MySQL's own default, a nested call would read a snapshot from before it had its lock.
+  const level = options.isolationLevel ?? (dataSource.options as FencedTransactionOptions).isolationLevel;
+  try {
+    await runner.startTransaction(turnstile ? undefined : (level ?? 'READ COMMITTED'));
+    const result = await runIn(fence, call);
+    await runner.commitTransaction();
+    if (fence.state === 'committed') return result;
+    throw new LockUsageError('The work of fencedTransaction() left a transaction of its own open, and was undone.');
+  } catch (error) {
+    // Through TypeORM first, for its subscribers.
+    await runner.rollbackTransaction().catch(() => undefined);
+    await fence.rollBack(toError(error));
+    throw error;
+  } finally {
+    await runner.release();
+  }
+}
+
+function leaseOf(lock: Lock): number {
+  return (lock as { leaseMs?: number }).leaseMs ?? 10_000;
+}
+
+function runFenced<T>(call: Call<T>, given: QueryRunner | undefined): Promise<Awaited<T>> {
+  const { dataSource, database, lock } = call;
+  if (given?.isTransactionActive) {
+    let fence = unlessEnded(fenceOfRunner.get(given));
+    if (!fence) {
+      // The turnstile wraps the runner for good, so it must come before the fence, which unwraps it again.
+      turnstileOf(call);
+      fenceOfRunner.set(given, (fence = new Fence(given, database, leaseOf(lock), true)));
+      borrowedBy.set(lock, { dataSource, fence, running: false });
+    }
+    return runIn(fence, call);
+  }
+  const borrowed = borrowedBy.get(lock);
+  const fence = chainFence(dataSource) ?? unlessEnded(borrowed?.dataSource === dataSource ? borrowed.fence : undefined);
+  return fence ? runIn(fence, call) : runInOwn(call);
+}
+
+/**
+ * Runs `work` in a transaction that commits only if no later holder of the running call's lock has written. A holder
+ * that has lost the lock is rolled back, and gets a `LockLostError`. Given the `EntityManager` of an open transaction,
+ * it fences that transaction.
+ */
+export function fencedTransaction<T>(
+  source: DataSource | EntityManager,
+  work: FencedWork<T>,
+  options?: FencedTransactionOptions,
+): Promise<Awaited<T>>;
+/** The same under `lock`, which may be from any back end. */
+export function fencedTransaction<T>(
+  source: DataSource | EntityManager,
+  lock: Lock | undefined,
+  work: FencedWork<T>,
+  options?: FencedTransactionOptions,
+): Promise<Awaited<T>>;
+export async function fencedTransaction<T>(
+  source: DataSource | EntityManager,
+  ...rest: unknown[]
+): Promise<Awaited<T>> {
+  const args = typeof rest[0] === 'function' ? [currentLock(), ...rest] : rest;
+  const [lock, work, options = {}] = args as [Lock | undefined, FencedWork<T>, FencedTransactionOptions?];
+  const dataSource = checkSource(source);
+  checkLock(lock);
+  if (typeof work !== 'function') {
+    throw new LockUsageError(`fencedTransaction() was given ${describeValue(work)} as its work. Expected a function.`);
+  }
+  checkOptionNames('fencedTransaction()', options, ['prefix', 'isolationLevel']);
+  if (options.isolationLevel !== undefined && !LEVELS.includes(options.isolationLevel)) {
+    const given = describeValue(options.isolationLevel);
+    throw new LockUsageError(`The option "isolationLevel" is ${given}. Expected one of: ${LEVELS.join(', ')}.`);
+  }
+  const database = databaseOf(dataSource);
+  const tables = tablesOf(database, parsePrefix(options.prefix));
+  lock.assertHeld();
+  try {
+    const given = (source as Partial<EntityManager>).queryRunner;
+    return await runFenced({ dataSource, database, tables, lock, work, options }, given);
+  } catch (cause) {
+    // A holder that was frozen meets a closed connection first, which is only the consequence.
+    const loss = cause instanceof LockLostError ? undefined : lossOf(lock);
+    throw loss ? new LockLostError(loss.message, { key: lock.key, cause }) : cause;
+  }
+}
