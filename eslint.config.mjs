@@ -6,7 +6,7 @@ const NEST = '^@nestjs/';
 const SELF = '^nestjs-distributed-lock(/|$)';
 const ENTRY_POINTS = '^(\\.\\./)+(index|redis|zookeeper|typeorm|testing|terminus|opentelemetry)\\.js$';
 const DRIVERS = { redis: 'ioredis', zookeeper: 'node-zookeeper-client', sql: 'typeorm' };
-const ADD_ONS = ['conformance', 'testing', 'terminus', 'opentelemetry'];
+const ADD_ONS = ['nest-zookeeper', 'conformance', 'testing', 'terminus', 'opentelemetry'];
 const BACKENDS = ['redis', 'zookeeper', 'sql', 'memory'];
 
 /** @type {(...names: string[]) => string} */
@@ -82,6 +82,10 @@ export default defineConfig(
   layer('lib/{terminus,opentelemetry}/**/*.ts', 'An integration knows core/ and nest/, and no back end.', [
     driversExcept(),
     folder('backends', 'conformance', 'testing'),
+  ]),
+  layer('lib/nest-zookeeper/**/*.ts', 'This joins nest/ to the ZooKeeper back end, and to no other.', [
+    driversExcept(),
+    folder('redis', 'sql', 'memory', 'conformance'),
   ]),
   BACKENDS.map((own) =>
     layer(`lib/backends/${own}/**/*.ts`, 'A back end knows core/ and its own driver, and nothing else.', [
