@@ -1,0 +1,137 @@
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { Redis } from 'ioredis';
+import { demand } from '../needs.js';
+import { LOOPBACK } from '../ports.js';
+import { until } from '../until.js';
+import { type ManagedServer, startServer } from './managed.js';
+import { startRedis } from './redis.js';
+
+export interface RedisGroupOptions {
+  /** How long a primary may be silent before it is replaced. Default: 1000. */
+  downAfterMs?: number;
+}
+
+/** Makes a replica's first copy start at once, and gives it something to acknowledge soon after. */
+export const QUICK_SYNC = ['--repl-diskless-sync-delay', '0', '--repl-ping-replica-period', '1'];
+
+/** Runs one command on a connection of its own. It rejects if the server is down or paused. */
+export async function command(server: ManagedServer, name: string, ...args: (string | number)[]): Promise<any> {
+  const options = { lazyConnect: true, retryStrategy: null, enableReadyCheck: false, commandTimeout: 5_000 };
+  const client = new Redis(server.url, { ...options, protocol: 2, disconnectTimeout: 0 }).on('error', () => {});
+  try {
+    return await client.call(name, ...args);
+  } finally {
+    client.disconnect();
+  }
+}
+
+/** Waits until the primary has a replica that acknowledges its writes. */
+export async function untilReplicated(primary: ManagedServer): Promise<void> {
+  // A new replica is listed as online, but gets no writes until its first acknowledgement, up to a second later.
+  await until(async () => /state=online,offset=[1-9]/.test(await command(primary, 'INFO', 'replication')));
+}
+
+/** A primary, a replica and three sentinels. */
+export class RedisSentinel implements AsyncDisposable {
+  /** The name under which the sentinels know the primary. */
+  readonly name = 'locks';
+  /** The two data servers. Either may be the primary. */
+  readonly nodes: ManagedServer[] = [];
+  readonly sentinels: ManagedServer[] = [];
+
+  /** For `new Redis()` or `redisBackend()`. */
+  get options(): { name: string; sentinels: { host: string; port: number }[] } {
+    return { name: this.name, sentinels: this.sentinels.map(({ port }) => ({ host: LOOPBACK, port })) };
+  }
+
+  /** The primary on which the running sentinels agree. */
+  primary(): Promise<ManagedServer> {
+    return until(async () => {
+      const running = this.sentinels.filter((sentinel) => sentinel.running);
+      const answers = await Promise.all(
+        running.map((sentinel) => command(sentinel, 'SENTINEL', 'get-master-addr-by-name', this.name)),
+      );
+      return this.nodes.find((node) => answers.every(([, port]) => Number(port) === node.port));
+    });
+  }
+
+  async replica(): Promise<ManagedServer> {
+    const primary = await this.primary();
+    return this.nodes.find((node) => node !== primary)!;
+  }
+
+  /** Kills the primary, or asks a sentinel to replace it while it runs. Resolves once the replica has taken over. */
+  async failOver(how: 'kill' | 'manual' = 'kill'): Promise<{ old: ManagedServer; promoted: ManagedServer }> {
+    const [old, promoted] = [await this.primary(), await this.replica()];
+    if (how === 'kill') await old.kill();
+    else await until(() => command(this.sentinels[0]!, 'SENTINEL', 'failover', this.name));
+    await until(async () => (await this.primary()) === promoted, { timeoutMs: 40_000 });
+    return { old, promoted };
+  }
+
+  /** Resumes what is paused, restarts what was killed, and waits until another fail-over is possible. */
+  async heal(): Promise<void> {
+    for (const server of [...this.nodes, ...this.sentinels]) {
+      if (server.running) server.resume();
+      else await server.restart();
+    }
+    await until(
+      async () => {
+        const [primary, replica] = [await this.primary(), await this.replica()];
+        for (const sentinel of this.sentinels) {
+          const about = (await command(sentinel, 'SENTINEL', 'master', this.name)).join(' ');
+          const replicas = (await command(sentinel, 'SENTINEL', 'replicas', this.name)).flat().join(' ');
+          if (!/ flags master .* num-other-sentinels 2 /.test(about)) return false;
+          if (!new RegExp(` port ${replica.port} .* flags slave .* master-link-status ok `).test(replicas))
+            return false;
+        }
+        await untilReplicated(primary);
+        return true;
+      },
+      { what: 'a primary and a replica that all sentinels know', timeoutMs: 60_000, intervalMs: 100 },
+    );
+  }
+
+  async stop(): Promise<void> {
+    await Promise.all([...this.sentinels, ...this.nodes].map((server) => server.stop()));
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.stop();
+  }
+}
+
+function startSentinel(name: string, primary: ManagedServer, downAfterMs: number): Promise<ManagedServer> {
+  const lines = [
+    `sentinel monitor ${name} ${LOOPBACK} ${primary.port} 2`,
+    `sentinel down-after-milliseconds ${name} ${downAfterMs}`,
+    `sentinel failover-timeout ${name} 2000`,
+  ];
+  // Sentinel's own periods would add many seconds to each fail-over, and 30 to one on a busy machine.
+  const periods = ['info-period', 250, 'ping-period', 200, 'publish-period', 250, 'tilt-period', 500];
+  return startServer({
+    name: 'redis-sentinel',
+    url: ({ port }) => `redis://${LOOPBACK}:${port}`,
+    prepare: ({ dir }) => writeFileSync(join(dir, 'sentinel.conf'), `${lines.join('\n')}\n`),
+    command: ({ port }) => ['redis-server', 'sentinel.conf', '--sentinel', '--bind', LOOPBACK, '--port', String(port)],
+    ready: async (server) => (await command(server, 'SENTINEL', 'debug', ...periods)) === 'OK',
+  });
+}
+
+/** Starts Redis under Sentinel, without persistence, and waits until it can fail over. */
+export async function startRedisSentinel({ downAfterMs = 1000 }: RedisGroupOptions = {}): Promise<RedisSentinel> {
+  demand('redis-server');
+  const group = new RedisSentinel();
+  try {
+    const [primary, replica] = await Promise.all([startRedis({ args: QUICK_SYNC }), startRedis({ args: QUICK_SYNC })]);
+    group.nodes.push(primary, replica);
+    await command(replica, 'REPLICAOF', LOOPBACK, primary.port);
+    group.sentinels.push(...(await Promise.all([1, 2, 3].map(() => startSentinel(group.name, primary, downAfterMs)))));
+    await group.heal();
+    return group;
+  } catch (error) {
+    await group.stop();
+    throw error;
+  }
+}
