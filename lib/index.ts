@@ -33,6 +33,7 @@ export type {
   LockOptions,
 } from './core/options.js';
 export { currentLock, detach } from './core/scope.js';
+export { type SimpleLock, SimpleLockBackend } from './core/simple-backend.js';
 export type { Duration } from './core/values.js';
 export type { LockDecorator, LockDecoratorKey, LockDecoratorOptions } from './nest/decorator-types.js';
 export { toHttpException } from './nest/http-exception.js';

@@ -1,28 +1,61 @@
 import { Inject, Optional } from '@nestjs/common';
 import { LockUsageError } from '../core/errors.js';
 import type { Locker } from '../core/locker.js';
+import { within } from '../core/timing.js';
 
-/**
- * The injection token of the `LockService`, and the property that holds it on a decorated instance. It is a registered
- * symbol so that the CommonJS and ESM builds agree on it when one process loads both.
- */
+// Registered symbols, so that the CommonJS and ESM builds agree on them when one process loads both.
+
+/** The injection token of the `LockService`. */
 export const LOCKS = Symbol.for('nestjs-distributed-lock.LockService');
 
-/** Makes Nest give the application's `LockService` to each instance of the class that it creates. */
+/** The injection token of the application's `Binding`, and the property that holds it on a decorated instance. */
+export const BINDING = Symbol.for('nestjs-distributed-lock.Binding');
+
+const BOOT_WAIT_MS = 30_000;
+
+/**
+ * A decorated instance's way to its service. Nest injects this, which depends on nothing, since the service's own
+ * options may come from a decorated provider, and Nest would wait on that cycle for good without a word.
+ */
+export class Binding {
+  /** Unset early in the boot. */
+  locks: Locker | undefined;
+  #announce: ((locks: Locker) => void) | undefined;
+  readonly #ready = new Promise<Locker>((resolve) => (this.#announce = resolve));
+
+  /** Supplies the service. */
+  resolve(locks: Locker): this {
+    this.locks = locks;
+    this.#announce?.(locks);
+    return this;
+  }
+
+  /** Waits for the service, on behalf of the method `title` that a provider's factory has called. */
+  async waitForLocks(title: string): Promise<Locker> {
+    const locks = await within(BOOT_WAIT_MS, this.#ready);
+    if (locks) return locks;
+    throw new LockUsageError(
+      `${title} was called during the boot, and waited ${BOOT_WAIT_MS} ms in vain for the LockService. ` +
+        'What forRootAsync depends on cannot take a lock while it is being created: use onModuleInit.',
+    );
+  }
+}
+
+/** Makes Nest bind each instance of the class that it creates. */
 export function requestInjection(prototype: object): void {
-  Inject(LOCKS)(prototype, LOCKS);
+  Inject(BINDING)(prototype, BINDING);
   // Without the module, our error says what to do, where Nest's would name only a symbol.
-  Optional()(prototype, LOCKS);
+  Optional()(prototype, BINDING);
 }
 
-/** Gives the service to an instance that Nest did not create. */
+/** Binds an instance that Nest did not create. */
 export function bind(instance: object, locks: Locker): void {
-  Object.defineProperty(instance, LOCKS, { value: locks, configurable: true, writable: true });
+  Object.defineProperty(instance, BINDING, { value: new Binding().resolve(locks), configurable: true, writable: true });
 }
 
-/** The service of a decorated instance, if it has one. */
-export function boundLocks(instance: unknown): Locker | undefined {
-  return (instance as { [LOCKS]?: Locker } | null | undefined)?.[LOCKS];
+/** The binding of a decorated instance, if it has one. */
+export function bindingOf(instance: unknown): Binding | undefined {
+  return (instance as { [BINDING]?: Binding } | null | undefined)?.[BINDING];
 }
 
 /** The error for a call of `title` on an instance that has no service. */

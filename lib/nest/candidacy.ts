@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { hostname } from 'node:os';
-import { defer, first, firstValueFrom, map, merge, repeat } from 'rxjs';
+import { defer, filter, firstValueFrom, merge, repeat, skip } from 'rxjs';
 import type { ClaimInfo, LockState, LockStore } from '../core/backend.js';
 import type { ElectOptions, Leadership } from '../core/election.js';
 import type { Lock } from '../core/lock.js';
@@ -62,11 +62,12 @@ export class Candidacy {
 
   /** Without this, a call right after boot would run nowhere, since no instance has heard yet that it leads. */
   private awaitFirstOutcome(): Promise<unknown> {
-    const victory = this.leadership.isLeader$.pipe(first(Boolean));
+    const victory = this.leadership.isLeader$.pipe(filter(Boolean));
     const defeat = defer(() => this.locks.inspect(this.name, { backend: this.options.backend })).pipe(
       repeat(FIRST_OUTCOME_POLLS),
-      map(showsDefeat),
-      first(Boolean),
+      filter(showsDefeat),
+      // Twice, since the waiter may be another application in this process, while our own grant is on its way.
+      skip(1),
     );
     // An outage, which the core logs, a shutdown and the last poll each leave this process a follower for now.
     return firstValueFrom(merge(victory, defeat)).catch(() => undefined);

@@ -3,7 +3,7 @@ import { isObservable } from 'rxjs';
 import { LockUsageError } from '../core/errors.js';
 import type { Lock } from '../core/lock.js';
 import type { Locker } from '../core/locker.js';
-import { boundLocks, requestInjection, unboundError } from './binding.js';
+import { bindingOf, requestInjection, unboundError } from './binding.js';
 import { blaming, type Guard, type MethodInfo } from './guard.js';
 import { lockedObservable } from './locked-observable.js';
 
@@ -102,8 +102,9 @@ export class GuardedMethod {
       body: (lock: Lock) => unknown,
       signal?: AbortSignal,
     ): Promise<unknown> => {
-      const locks = boundLocks(instance);
-      if (!locks) throw unboundError(instance, title);
+      const binding = bindingOf(instance);
+      if (!binding) throw unboundError(instance, title);
+      const locks = binding.locks ?? (await binding.waitForLocks(title));
       return await layer.guard.run(
         { locks, instance: instance as object, args, repeated: layer.repeated, signal },
         body,

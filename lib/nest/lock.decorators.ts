@@ -1,4 +1,5 @@
 import type { LockMode } from '../core/backend.js';
+import { REPEAT } from '../core/call.js';
 import { describeValue, LockUsageError } from '../core/errors.js';
 import type { AcquireOptions } from '../core/options.js';
 import { checkOptionNames, parseCount } from '../core/values.js';
@@ -24,8 +25,6 @@ export interface SemaphoreDecoratorFactory {
 }
 
 const OPTION_NAMES = ['wait', 'maxHold', 'minHold', 'reentrant', 'ifBusy', 'backend', 'label'];
-
-const REPEAT = Symbol.for('nestjs-distributed-lock.repeat');
 
 function lockDecorator(decorator: string, mode: LockMode, given: unknown[], permits?: unknown): LockDecorator {
   const [key, ownOptions] = splitArguments(given);

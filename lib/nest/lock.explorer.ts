@@ -2,16 +2,19 @@ import { Inject, Injectable, type OnApplicationBootstrap, type OnModuleInit } fr
 import { ModulesContainer } from '@nestjs/core';
 import { LockUsageError } from '../core/errors.js';
 import type { Locker } from '../core/locker.js';
-import { boundLocks, LOCKS } from './binding.js';
+import { BINDING, type Binding, bindingOf, LOCKS } from './binding.js';
 import { guardedMethodsOf } from './guarded-method.js';
 
-/** Finds the application's decorated methods, so that a wrong one fails the boot and not its first call. */
+/** Serves the application's decorated methods, and checks them so that a wrong one fails the boot and not a call. */
 @Injectable()
 export class LockExplorer implements OnModuleInit, OnApplicationBootstrap {
   constructor(
     @Inject(ModulesContainer) private readonly modules: ModulesContainer,
     @Inject(LOCKS) private readonly locks: Locker,
-  ) {}
+    @Inject(BINDING) binding: Binding,
+  ) {
+    binding.resolve(locks);
+  }
 
   async onModuleInit(): Promise<void> {
     try {
@@ -28,7 +31,7 @@ export class LockExplorer implements OnModuleInit, OnApplicationBootstrap {
 
   onApplicationBootstrap(): void {
     for (const instance of this.instances()) {
-      const locks = boundLocks(instance);
+      const locks = bindingOf(instance)?.locks;
       if (locks) for (const method of guardedMethodsOf(instance)) method.start(locks, instance);
     }
   }

@@ -1,6 +1,6 @@
 import { ConfigurableModuleBuilder, type ConfigurableModuleAsyncOptions, Global, Module } from '@nestjs/common';
 import type { DistributedLockOptions } from '../core/options.js';
-import { LOCKS } from './binding.js';
+import { BINDING, Binding, LOCKS } from './binding.js';
 import { LeaderService } from './leader.service.js';
 import { LockExceptionFilter } from './lock-exception.filter.js';
 import { LockExplorer } from './lock.explorer.js';
@@ -26,10 +26,11 @@ const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } = new ConfigurableModule
       inject: [MODULE_OPTIONS_TOKEN],
     },
     { provide: LOCKS, useExisting: LockService },
+    { provide: BINDING, useFactory: () => new Binding() },
     LeaderService,
     LockExplorer,
     LockExceptionFilter,
   ],
-  exports: [LockService, LeaderService, LOCKS],
+  exports: [LockService, LeaderService, LOCKS, BINDING],
 })
 export class DistributedLockModule extends ConfigurableModuleClass {}

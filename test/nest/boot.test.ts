@@ -20,7 +20,7 @@ import { zookeeperBackend } from 'nestjs-distributed-lock/zookeeper';
 import type { DataSource } from 'typeorm';
 import { describe, expect, it, vi } from 'vitest';
 import { freshDatabase, lacks, sharedServer, uniqueName } from '../support/index.js';
-import { boot, bootBare, moduleOf, withLocks } from './apps.js';
+import { boot, bootBare, gate, moduleOf, withLocks } from './apps.js';
 
 function shopWith(decorator: unknown) {
   class Shop {
@@ -206,6 +206,51 @@ describe('forRootAsync', () => {
     });
     await app.app.close();
     expect(app.get(Hooks).keys).toEqual(ALL_HOOKS);
+  });
+
+  it('takes its options from a provider that has locked methods itself', async () => {
+    @Injectable()
+    class Settings {
+      createLockOptions() {
+        return { backend: memoryBackend() };
+      }
+      @Locked() async reload() {
+        return currentLock()?.key;
+      }
+    }
+    const settings = moduleOf({ providers: [Settings], exports: [Settings] });
+    await using app = await bootBare({
+      imports: [DistributedLockModule.forRootAsync({ imports: [settings], useExisting: Settings })],
+    });
+    expect(await app.get(Settings).reload()).toBe('Settings');
+  });
+
+  it("makes another provider's factory wait for slow options", async () => {
+    const called = gate();
+    const useFactory = () => called.opened.then(() => ({ backend: memoryBackend() }));
+    const early = (hooks: Hooks) => Promise.all([hooks.note('factory'), called.open()]);
+    await using app = await bootBare({
+      imports: [DistributedLockModule.forRootAsync({ useFactory })],
+      providers: [Hooks, { provide: 'early', inject: [Hooks], useFactory: early }],
+    });
+    expect(app.get(Hooks).keys).toEqual(['hook:factory', 'hook:init']);
+  });
+
+  it('fails the boot, and does not hang, when the options wait for a locked method', async () => {
+    const called = gate();
+    const useFactory = async (hooks: Hooks) => {
+      vi.useFakeTimers({ toFake: ['setTimeout'] });
+      await Promise.all([hooks.note('options'), called.open()]);
+      return { backend: memoryBackend() };
+    };
+    const imports = [moduleOf({ providers: [Hooks], exports: [Hooks] })];
+    const booting = bootBare({
+      imports: [DistributedLockModule.forRootAsync({ imports, inject: [Hooks], useFactory })],
+    });
+    await called.opened;
+    vi.runAllTimers();
+    vi.useRealTimers();
+    await expect(booting).rejects.toThrow(/Hooks\.note was called during the boot.*use onModuleInit/);
   });
 
   it.skipIf(lacks('redis'))("borrows the application's Redis client, and leaves it open", async () => {

@@ -84,9 +84,9 @@ describe("Nest's logger", () => {
   });
 });
 
-for (const kind of STORES) {
-  describe.skipIf(lacks(...kind.needs)).concurrent(`an application on ${kind.name}`, () => {
-    it('serves 100 requests for one key on two instances, one at a time, with default settings', async () => {
+describe('100 requests for one key on two instances, with default settings', () => {
+  for (const kind of STORES) {
+    it.skipIf(lacks(...kind.needs)).concurrent(`all succeed, one at a time, on ${kind.name}`, async () => {
       const overlap = new Overlap();
       @Controller()
       class Shop {
@@ -103,7 +103,11 @@ for (const kind of STORES) {
       expect(statuses).toEqual(Array(100).fill(201));
       expect(overlap).toMatchObject({ most: 1, runs: 100 });
     });
+  }
+});
 
+for (const kind of STORES) {
+  describe.skipIf(lacks(...kind.needs)).concurrent(`an application on ${kind.name}`, () => {
     it('lets a background job end after SIGTERM, and a waiter enter within a second of that', async () => {
       await using store = await newStore(kind);
       await using link = await connect(store.spec);
@@ -116,6 +120,9 @@ for (const kind of STORES) {
 
       const exited = worker.kill('SIGTERM');
       await worker.reported('destroying');
+      // Long enough for a shutdown that did not wait to have ended the process.
+      await sleep(500);
+      expect(worker.running).toBe(true);
       worker.send('finish');
 
       const handOverMs = msBetween((await worker.reported('worked')).atNs, await entering);

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Catch, Controller } from '@nestjs/common';
-import { APP_FILTER, NestFactory } from '@nestjs/core';
+import { Catch, Controller, Injectable } from '@nestjs/common';
+import { APP_FILTER, ExternalContextCreator, NestFactory } from '@nestjs/core';
 import {
   ClientProxyFactory,
   EventPattern,
@@ -9,11 +9,11 @@ import {
   RpcException,
   Transport,
 } from '@nestjs/microservices';
-import { currentLock, Locked, LockError, LockService } from 'nestjs-distributed-lock';
+import { currentLock, Locked, LockError, LockKeyError, LockService } from 'nestjs-distributed-lock';
 import { lastValueFrom, map, Observable, of, throwError, toArray } from 'rxjs';
 import { describe, expect, it } from 'vitest';
 import { freePort, LOOPBACK, until } from '../support/index.js';
-import { moduleOf, Overlap, RecordingLogger, serve, times, withLocks } from './apps.js';
+import { boot, moduleOf, Overlap, RecordingLogger, serve, times, withLocks } from './apps.js';
 
 @Controller()
 class Handlers {
@@ -103,4 +103,28 @@ describe.each(['microservice', 'hybrid application'])('message handlers of a %s'
     await using app = await start(kind, { providers: [{ provide: APP_FILTER, useClass: Codes }] });
     await expect(app.send('sell')).rejects.toBe('LOCK_KEY');
   });
+});
+
+it('hands a lock error on to an external transport such as GraphQL', async () => {
+  @Injectable()
+  class Resolver {
+    @Locked('stock:{0}') async sell(_id?: number) {}
+  }
+  await using app = await boot({ providers: [Resolver] });
+  const resolver = app.get(Resolver);
+  const handler = app
+    .get(ExternalContextCreator)
+    .create(
+      resolver as never,
+      Reflect.get(resolver, 'sell') as never,
+      'sell',
+      undefined,
+      undefined,
+      undefined,
+      undefined,
+      undefined,
+      'graphql',
+    );
+  await expect(handler()).rejects.toThrow(LockKeyError);
+  expect(app.logger.lines.filter(({ level }) => level === 'error')).toHaveLength(1);
 });

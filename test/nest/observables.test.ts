@@ -27,6 +27,9 @@ class Feed {
   @Locked('feed:1', { ifBusy: 'skip' }) skipping(): Observable<string> {
     return of('ran');
   }
+  @Locked('outer') @Locked('feed:1') stacked<T>(source: Observable<T>): Observable<T> {
+    return source;
+  }
   @Locked('feed:1') undeclared(source: Observable<unknown>) {
     return source;
   }
@@ -99,6 +102,13 @@ describe('a method that returns an Observable', () => {
     await app.locks.forceRelease('feed:1');
     await failed;
     expect(source.observed).toBe(false);
+  });
+
+  it('holds stacked locks to its end', async () => {
+    await using app = await start();
+    const keys = async () => (await app.locks.list()).map(({ key }) => key);
+    expect(await lastValueFrom(app.feed.stacked(defer(keys)))).toEqual(['feed:1', 'outer']);
+    expect(await keys()).toEqual([]);
   });
 
   it('completes empty when it skips', async () => {
