@@ -33,9 +33,10 @@ export class MemoryBackend implements LockBackend {
     const target: LockTarget = { key: checkKey(key), kind: mode === 'semaphore' ? 'semaphore' : 'lock' };
     const ignore = (): void => undefined;
     const member: MemoryClaim = {
-      claim: { mode, permits: parseCount('permits', permits), label: options.label, grant: ignore, drop: ignore },
+      claim: { mode, permits: parseCount('permits', permits), label: options.label, drop: ignore },
       owner: { host: 'elsewhere', pid: 0 },
       since: new Date(),
+      onGrant: ignore,
     };
     if (!this.server.isFreeFor(target, member)) {
       throw new LockUsageError(`Cannot hold ${quote(key)} for someone else: it is busy. Release or lose it first.`, {

@@ -3,9 +3,10 @@ import type { Claim, ClaimInfo, LockState, Owner } from '../../core/backend.js';
 
 /** A claim as the memory store keeps it. */
 export interface MemoryClaim {
-  readonly claim: Pick<Claim, 'mode' | 'permits' | 'label' | 'grant' | 'drop'>;
+  readonly claim: Pick<Claim, 'mode' | 'permits' | 'label' | 'drop'>;
   readonly owner: Pick<Owner, 'host' | 'pid'>;
   since: Date;
+  onGrant(token: bigint): void;
 }
 
 function describe({ claim, owner, since }: MemoryClaim): ClaimInfo {
@@ -38,7 +39,7 @@ export class MemoryQueue {
       this.waiters.delete(head);
       this.holders.add(head);
       head.since = new Date();
-      head.claim.grant(nextToken());
+      head.onGrant(nextToken());
     }
   }
 

@@ -16,6 +16,8 @@ export class MemoryStore implements LockStore {
   private readonly unsent = new Set<Claim>();
   /** Claims released during an outage. */
   private readonly unreleased = new Set<Claim>();
+  /** Grants made during an outage. */
+  private readonly unheard = new Map<Claim, bigint>();
   private outage: Error | undefined;
   private expiry: NodeJS.Timeout | undefined;
 
@@ -30,7 +32,8 @@ export class MemoryStore implements LockStore {
       this.unsent.add(claim);
       return;
     }
-    const member: MemoryClaim = { claim, owner: this.context.owner, since: new Date() };
+    const onGrant = (token: bigint): void => (this.outage ? void this.unheard.set(claim, token) : claim.grant(token));
+    const member: MemoryClaim = { claim, owner: this.context.owner, since: new Date(), onGrant };
     if (claim.tryOnly && !this.server.isFreeFor(claim, member)) return claim.refuse();
     this.stored.set(claim, member);
     // No renewals, so that a test with fake timers can jump any distance without losing a lock.
@@ -79,6 +82,8 @@ export class MemoryStore implements LockStore {
     this.outage = undefined;
     this.context.reportRecovery();
     for (const claim of this.unreleased) this.remove(claim);
+    for (const [claim, token] of this.unheard) claim.grant(token);
+    this.unheard.clear();
     for (const claim of this.unsent) {
       this.unsent.delete(claim);
       this.enqueue(claim);
@@ -100,6 +105,7 @@ export class MemoryStore implements LockStore {
     const member = this.stored.get(claim);
     this.stored.delete(claim);
     this.unreleased.delete(claim);
+    this.unheard.delete(claim);
     if (member) this.server.remove(claim, member);
   }
 
