@@ -35,6 +35,10 @@ export class HeldLock implements Lock, LossListener {
     return this.tokenFor(this.key);
   }
 
+  get leaseMs(): number {
+    return this.#call.connection.runtime.settings.leaseMs;
+  }
+
   get signal(): AbortSignal {
     if (!this.#controller) {
       this.#controller = new AbortController();

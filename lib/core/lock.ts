@@ -9,6 +9,8 @@ export interface Lock extends AsyncDisposable {
   readonly mode: LockMode;
   /** The name of the back end that granted it. */
   readonly backend: string;
+  /** The module's `lease`: about how long this holder would block others if it froze. */
+  readonly leaseMs: number;
   /** The fencing token of `key`. It strictly rises from one exclusive holder to the next. */
   readonly token: bigint;
   /** Aborts, with a `LockLostError` as its reason, when the lock is lost. A release does not abort it. */

@@ -104,6 +104,10 @@ export class Waiter implements Abortable {
     return Math.min(Math.floor(this.call.limits.waitMs / 2), SILENT_AFTER_MS);
   }
 
+  private get leftMs(): number {
+    return this.askedAtMonoMs + this.call.limits.waitMs - performance.now();
+  }
+
   private after(ms: number, step: (this: Waiter) => void): void {
     clearTimeout(this.timer);
     this.timer = setTimeout(runStep, Math.max(1, Math.ceil(ms)), this, step);
@@ -118,12 +122,13 @@ export class Waiter implements Abortable {
 
   private nearDeadline(): void {
     if (this.place instanceof Batch && !this.call.connection.outage) this.lookUp(this.place.lane);
-    const leftMs = this.askedAtMonoMs + this.call.limits.waitMs - performance.now();
-    this.after(Math.min(leftMs + 1, this.leadMs + 1), this.atDeadline);
+    this.after(Math.min(this.leftMs, this.leadMs), this.atDeadline);
   }
 
   private atDeadline(): void {
-    const { place } = this;
+    const { place, leftMs } = this;
+    // Node's timers may fire a millisecond early. A wider gap means fake timers beside a real clock, and they decide.
+    if (leftMs > 0.01 && leftMs <= 2) return this.after(leftMs, this.atDeadline);
     const answerDue = place instanceof Batch && (place.leaseMs === 0 || this.lookup?.pending);
     if (!answerDue || this.call.connection.outage) return this.expire();
     this.overdue = true;
