@@ -8,10 +8,12 @@ export interface SimpleLock {
   readonly owner: string;
   readonly process: Pick<Owner, 'host' | 'pid'>;
   readonly label: string | undefined;
-  /** How long the store must keep the lock. If it settles on another time, set that here before you return. */
-  leaseMs: number;
+  /** How long the store must keep the lock, at least. */
+  readonly leaseMs: number;
   /** Tells the holder at once that the lock is gone, for a store that can push such news. */
   lose(reason: string): void;
+  /** Tells the holder at once that `sessionLease` has moved on. */
+  renewed(): void;
 }
 
 /**
@@ -25,7 +27,8 @@ export abstract class SimpleLockBackend implements LockBackend {
 
   /**
    * Takes the lock if it is free, and gives its fencing token, or `undefined` if it is busy. Tokens of a key must
-   * strictly rise and stay below 2^57. If this throws, `unlock` is called, in case the store did grant it.
+   * strictly rise and stay below 2^57. If this throws, `unlock` is called, in case the store did grant it,
+   * and the try is repeated. A `LockBackendError` means that the store refused for good: the waiters fail at once.
    */
   abstract tryLock(lock: SimpleLock): Promise<bigint | undefined>;
 
@@ -37,6 +40,12 @@ export abstract class SimpleLockBackend implements LockBackend {
 
   /** Extends the lease if `lock.owner` still has the lock, and says whether. Without it, a hold ends with its lease. */
   renew?(lock: SimpleLock): Promise<boolean>;
+
+  /**
+   * For a store whose locks last as long as a session: the session's length, and the `performance.now()` from which the
+   * store is known to count it. It then takes the place of `lock.leaseMs`.
+   */
+  sessionLease?(): { sentAtMonoMs: number; leaseMs: number };
 
   /** Who holds the key, for `inspect` and for the message of a timeout. */
   holderOf?(key: string): Promise<Omit<ClaimInfo, 'mode'> | undefined>;

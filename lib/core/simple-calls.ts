@@ -52,7 +52,8 @@ export class SimpleCalls {
 
   unlockLater(lock: SimpleLock): void {
     if (this.closed) return;
-    this.backlog.set(lock, performance.now() + 2 * lock.leaseMs);
+    // A lock that lasts as long as a session never expires while we live.
+    this.backlog.set(lock, this.backend.sessionLease ? Infinity : performance.now() + 2 * lock.leaseMs);
     this.retry ??= setTimeout(() => void this.workOff(), RETRY_MS);
   }
 

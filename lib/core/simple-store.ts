@@ -1,7 +1,8 @@
 import { EVICTED, type Claim, type LockState, type LockStore, type LockTarget, type StoreContext } from './backend.js';
-import { LockUsageError } from './errors.js';
+import { LockBackendError, LockUsageError } from './errors.js';
 import type { SimpleLock, SimpleLockBackend } from './simple-backend.js';
 import { SimpleCalls } from './simple-calls.js';
+import { SimpleHolds } from './simple-holds.js';
 import { within } from './timing.js';
 
 /** This application's waiters for one key. Only the first asks the store. */
@@ -20,7 +21,7 @@ interface Line {
 export class SimpleStore implements LockStore {
   private readonly calls: SimpleCalls;
   private readonly lines = new Map<string, Line>();
-  private readonly held = new Map<Claim, SimpleLock>();
+  private readonly holds: SimpleHolds;
   private renewal: NodeJS.Timeout | undefined;
   private attemptCount = 0;
 
@@ -29,6 +30,7 @@ export class SimpleStore implements LockStore {
     private readonly context: StoreContext,
   ) {
     this.calls = new SimpleCalls(backend, context, () => this.lines.forEach((line) => void this.serve(line)));
+    this.holds = new SimpleHolds(backend, this.calls, context);
   }
 
   enqueue(claim: Claim): void {
@@ -50,9 +52,9 @@ export class SimpleStore implements LockStore {
   }
 
   async release(claim: Claim): Promise<void> {
-    const lock = this.held.get(claim);
+    const lock = this.holds.lockOf(claim);
     if (!lock) return this.leaveLine(claim);
-    this.held.delete(claim);
+    this.holds.remove(claim);
     if (!(await this.calls.unlock(lock))) claim.drop('the store no longer had it when it was released');
     this.lines.get(claim.key)?.nudge.abort();
   }
@@ -64,9 +66,9 @@ export class SimpleStore implements LockStore {
 
   async evict({ key, kind }: LockTarget): Promise<void> {
     if (kind !== 'lock') return;
-    const ours = [...this.held.keys()].filter((claim) => claim.key === key);
+    const ours = this.holds.claimsOn(key);
     await (this.backend.evict?.(key) ?? this.missing('evict'));
-    for (const claim of ours) if (this.held.has(claim)) claim.drop(EVICTED);
+    for (const claim of ours) if (this.holds.lockOf(claim)) claim.drop(EVICTED);
   }
 
   async list(prefix: string): Promise<LockTarget[]> {
@@ -80,6 +82,7 @@ export class SimpleStore implements LockStore {
 
   async close(): Promise<void> {
     clearInterval(this.renewal);
+    this.holds.close();
     await this.calls.close();
     await within(
       1000,
@@ -103,7 +106,7 @@ export class SimpleStore implements LockStore {
 
   /** The store keeps no waiters, so its last answer stands in for their renewal. It predates any grant that they get. */
   private reassure({ heardAtMonoMs }: Line, claims: Iterable<Claim>): void {
-    if (heardAtMonoMs !== undefined) for (const claim of claims) claim.confirm(heardAtMonoMs, this.context.leaseMs);
+    if (heardAtMonoMs !== undefined) for (const claim of claims) this.holds.confirm(claim, heardAtMonoMs);
   }
 
   private async serve(line: Line): Promise<void> {
@@ -119,19 +122,29 @@ export class SimpleStore implements LockStore {
   /** Gives `true` if the key is taken now, by `claim` or by somebody else. */
   private async attempt(line: Line, claim: Claim): Promise<boolean> {
     const { owner, leaseMs } = this.context;
+    const sentAtMonoMs = performance.now();
+    const isHeld = (): boolean => this.holds.lockOf(claim) === lock;
     const lock: SimpleLock = {
       key: line.key,
       owner: `${claim.id}.${(++this.attemptCount).toString(36)}`,
       process: owner,
       label: claim.label,
       leaseMs,
-      lose: (reason) => this.held.get(claim) === lock && claim.drop(reason),
+      lose: (reason) => isHeld() && claim.drop(reason),
+      renewed: () => isHeld() && this.holds.confirm(claim, sentAtMonoMs),
     };
     // A try that comes after the request has left must not be refused on its answer.
     const tries = [...line.tries];
-    const sentAtMonoMs = performance.now();
-    const tried = (async () => await this.backend.tryLock(lock))();
+    let refusal: LockBackendError | undefined;
+    const tried = (async () => await this.backend.tryLock(lock))().catch((error: unknown) => {
+      if (error instanceof LockBackendError) refusal = error;
+      throw error;
+    });
     const answer = await this.calls.call(() => tried);
+    if (refusal) {
+      for (const waiter of [...line.waiters]) waiter.fail(refusal);
+      return false;
+    }
     if (!answer) {
       this.calls.unlockLater(lock);
       // The grant may come after we have given up on it.
@@ -157,9 +170,9 @@ export class SimpleStore implements LockStore {
 
   private grant(claim: Claim, lock: SimpleLock, token: bigint, sentAtMonoMs: number): void {
     this.leaveLine(claim);
-    this.held.set(claim, lock);
+    this.holds.add(claim, lock, sentAtMonoMs);
     if (typeof token !== 'bigint') return claim.fail(new Error('tryLock() must give a bigint token, or undefined'));
-    claim.confirm(sentAtMonoMs, lock.leaseMs);
+    this.holds.confirm(claim, sentAtMonoMs);
     claim.grant(token);
   }
 
@@ -179,19 +192,9 @@ export class SimpleStore implements LockStore {
 
   private renew(): void {
     for (const line of this.lines.values()) this.reassure(line, line.waiters);
-    for (const [claim, lock] of this.held) void this.renewOne(claim, lock);
-    if (this.lines.size > 0 || this.held.size > 0) return;
+    this.holds.renewAll();
+    if (this.lines.size > 0 || this.holds.size > 0) return;
     clearInterval(this.renewal);
     this.renewal = undefined;
-  }
-
-  private async renewOne(claim: Claim, lock: SimpleLock): Promise<void> {
-    const renew = this.backend.renew?.bind(this.backend);
-    if (!renew) return;
-    const sentAtMonoMs = performance.now();
-    const answer = await this.calls.call(() => renew(lock));
-    if (!answer || this.held.get(claim) !== lock) return;
-    if (answer.result) claim.confirm(sentAtMonoMs, lock.leaseMs);
-    else claim.drop('the store no longer has it (it was evicted or expired, or the store lost data)');
   }
 }
