@@ -80,26 +80,29 @@ const busyCases = [
   }),
 ];
 
+/** Newly compiled code takes some of this. A small object and its name for each of 10,000 keys would take more. */
+const allowedBytes = 800_000;
+
 const heapCases = [
   check('settles back in the store and the heap after 10,000 keys, some contended or timing out', [], async (scene) => {
-    await using child = startWorker(scene, { role: 'manyKeys', input: { keys: 10_000 } });
+    await using child = startWorker(scene, { role: 'manyKeys', input: { keys: 10_000, allowedBytes } });
     assert.deepEqual(await child.next(undefined, 120_000), { timeouts: 500 });
     await until('the entries are gone', async () => (await scene.space.countEntries()) <= 5, 30_000);
     child.send('measure');
     const { grownBytes } = await child.next();
-    // Compiled code takes some of this. One small object and its name for each key would take more.
-    assert.ok(grownBytes < 800_000, `The heap grew by ${grownBytes} bytes.`);
+    assert.ok(grownBytes <= allowedBytes, `The heap grew by ${grownBytes} bytes.`);
     await assertEndsByItself(child, 10_000);
   }),
 
   check('keeps nothing of 100,000 calls that timed out in an outage, and replays none', ['silence'], async (scene) => {
     const { spec, proxies } = await spaceOf(scene).route();
-    await using child = startWorker(scene, { role: 'overload', spec, input: { calls: 100_000 } });
+    const input = { calls: 100_000, allowedBytes };
+    await using child = startWorker(scene, { role: 'overload', spec, input, options: { lease: scene.leaseMs } });
     await child.next();
     for (const proxy of proxies) proxy.cut();
     child.send('call');
     const { grownBytes } = await child.next(undefined, 120_000);
-    assert.ok(grownBytes < 1_000_000, `The heap grew by ${grownBytes} bytes.`);
+    assert.ok(grownBytes <= allowedBytes, `The heap grew by ${grownBytes} bytes.`);
 
     const before = trafficOf(proxies);
     await Promise.all(proxies.map((proxy) => proxy.heal()));

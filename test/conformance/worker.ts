@@ -30,6 +30,12 @@ async function heapBytes(): Promise<number> {
   return process.memoryUsage().heapUsed;
 }
 
+/** How far the heap stays above `before`. A store may keep a claim that it is unsure of until its lease is over. */
+async function lastingGrowth(before: number, allowedBytes: number): Promise<number> {
+  for (let tries = 0; tries < 10 && (await heapBytes()) - before > allowedBytes; tries++) await sleep(500);
+  return (await heapBytes()) - before;
+}
+
 const roles = {
   /** Reads, yields and writes, which loses updates unless the lock excludes. */
   async count(locks: Locker, { file, callers, rounds }: { file: string; callers: number; rounds: number }) {
@@ -85,7 +91,7 @@ const roles = {
     void locks.acquire('late').catch(codeOf);
   },
 
-  async overload(locks: Locker, { calls }: { calls: number }) {
+  async overload(locks: Locker, { calls, allowedBytes }: { calls: number; allowedBytes: number }) {
     const outcomes: Record<string, number> = {};
     const note = (outcome: string) => void (outcomes[outcome] = (outcomes[outcome] ?? 0) + 1);
     const wave = (from: number, count: number) =>
@@ -99,13 +105,13 @@ const roles = {
     await wave(0, 1000);
     const before = await heapBytes();
     for (let done = 1000; done < calls; done += 3000) await wave(done, 3000);
-    await checkpoint({ grownBytes: (await heapBytes()) - before });
+    await checkpoint({ grownBytes: await lastingGrowth(before, allowedBytes) });
     await locks.withLock('hot', () => {});
     await checkpoint(outcomes);
   },
 
   /** One key in twenty is contended, and one in twenty has a waiter that times out. */
-  async manyKeys(locks: Locker, { keys }: { keys: number }) {
+  async manyKeys(locks: Locker, { keys, allowedBytes }: { keys: number; allowedBytes: number }) {
     let [next, timeouts] = [0, 0];
     const use = async (index: number) => {
       const key = `key:${index}`;
@@ -125,7 +131,7 @@ const roles = {
     const before = await heapBytes();
     await useUpTo(keys);
     await checkpoint({ timeouts });
-    await report({ grownBytes: (await heapBytes()) - before });
+    await report({ grownBytes: await lastingGrowth(before, allowedBytes) });
   },
 };
 
