@@ -1,0 +1,77 @@
+import { cpSync, existsSync, mkdirSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { expect } from 'vitest';
+import { uniqueName } from '../support/index.js';
+import { run } from './release.js';
+
+export interface ProjectOptions {
+  type: 'commonjs' | 'module';
+  platform: 'Express' | 'Fastify';
+  /** What `nest new` chose for this version of Nest. */
+  compilerOptions: object;
+}
+
+/** A user's project outside the checkout, with the files of app/ as its source. */
+export class Project {
+  /** From the last `compile`: errors in the project's source and in our declaration files. */
+  typeErrors?: string[];
+
+  constructor(
+    private readonly dir: string,
+    private readonly options: ProjectOptions,
+  ) {
+    mkdirSync(dir);
+    cpSync(join(__dirname, 'app'), join(dir, 'src'), { recursive: true });
+    this.write('package.json', { name: 'shop', private: true, type: options.type });
+  }
+
+  /** npm refuses this if a version is outside our peer ranges. */
+  async install(...packages: string[]): Promise<void> {
+    await run(this.dir, ['npm', 'install', '--prefer-offline', '--no-audit', '--no-fund', '--save-exact', ...packages]);
+  }
+
+  has(name: string): boolean {
+    return existsSync(join(this.dir, 'node_modules', name));
+  }
+
+  /** Loads a module in plain Node, in the project's own way. */
+  load(name: string): Promise<string> {
+    const code = this.options.type === 'module' ? `import '${name}'` : `require('${name}')`;
+    return run(this.dir, [process.execPath, `--input-type=${this.options.type}`, '--eval', code]);
+  }
+
+  /** Compiles these specs with the project's own TypeScript. Other packages' declaration files are not our concern. */
+  async compile(...specs: string[]): Promise<void> {
+    this.write('tsconfig.json', {
+      files: specs.map((spec) => `src/${spec}.spec.ts`),
+      compilerOptions: {
+        strict: true,
+        experimentalDecorators: true,
+        emitDecoratorMetadata: true,
+        types: ['node'],
+        rootDir: 'src',
+        outDir: 'dist',
+        ...this.options.compilerOptions,
+      },
+    });
+    const output = await run(this.dir, [process.execPath, 'node_modules/typescript/bin/tsc']).catch(String);
+    const errors = output.split('\n').filter((line) => /error TS/.test(line));
+    this.typeErrors = errors.filter((line) => !/^node_modules\/(?!nestjs-distributed-lock\/)/.test(line));
+  }
+
+  /** Runs a compiled spec under Jest, which has to exit by itself: a connection or timer left open hangs it. */
+  async test(spec: string, storeUrl?: string): Promise<void> {
+    const config = JSON.stringify({ transform: {}, testTimeout: 60_000, cacheDirectory: '.cache', watchman: false });
+    const flags = this.options.type === 'module' ? ['--experimental-vm-modules'] : [];
+    const output = await run(
+      this.dir,
+      [process.execPath, ...flags, 'node_modules/jest/bin/jest.js', '--config', config, '-i', `dist/${spec}.spec.js`],
+      { PLATFORM: this.options.platform, STORE_URL: storeUrl, NAMESPACE: uniqueName(), FORCE_COLOR: '0' },
+    );
+    expect(output).toMatch(/^Tests: +(\d+) passed, \1 total$/m);
+  }
+
+  private write(file: string, json: object): void {
+    writeFileSync(join(this.dir, file), JSON.stringify(json));
+  }
+}

@@ -1,0 +1,50 @@
+import { once } from 'node:events';
+import { appendFileSync, cpSync, symlinkSync } from 'node:fs';
+import { basename, join } from 'node:path';
+import { pathToFileURL } from 'node:url';
+import { ROOT, spawnSupervised } from '../support/index.js';
+
+/** Runs a program to its end and gives what it printed. Rejects, with that, if it fails. */
+export async function run(cwd: string, command: string[], env: NodeJS.ProcessEnv = {}): Promise<string> {
+  // A user's shell has neither vitest's NODE_ENV nor what `npm test` says about this checkout.
+  const inherited = Object.entries(process.env).filter(
+    ([name]) => !/^(NODE_ENV|NODE_PATH|VITEST|GIT_(DIR|INDEX)|npm_(package|lifecycle|config_local_prefix))/.test(name),
+  );
+  const child = spawnSupervised(command[0]!, command.slice(1), {
+    cwd,
+    env: { ...Object.fromEntries(inherited), NO_COLOR: '1', ...env },
+    stdio: ['ignore', 'pipe', 'pipe'],
+  });
+  let output = '';
+  for (const stream of [child.stdout!, child.stderr!]) stream.on('data', (chunk) => (output += String(chunk)));
+  const [code] = await once(child, 'close');
+  if (code !== 0) throw new Error(`${command.join(' ')} failed in ${cwd}:\n${output}`);
+  return output;
+}
+
+/** A copy of the working tree, uncommitted changes included. Building there leaves the checkout's dist/ alone. */
+function copyWorkingTree(to: string): string {
+  cpSync(ROOT, to, { recursive: true, filter: (path) => !['.git', 'node_modules', 'dist'].includes(basename(path)) });
+  return to;
+}
+
+/** Packs the working tree as `npm publish` would, and gives the tarball's path. */
+export async function pack(scratch: string): Promise<string> {
+  const tree = copyWorkingTree(join(scratch, 'packed'));
+  symlinkSync(join(ROOT, 'node_modules'), join(tree, 'node_modules'));
+  const output = await run(tree, ['npm', 'pack', '--loglevel=error']);
+  return join(tree, /^\S+\.tgz$/m.exec(output)![0]);
+}
+
+/** Commits the working tree to a new repository, and gives its URL. */
+export async function publishToGit(scratch: string): Promise<string> {
+  const tree = copyWorkingTree(join(scratch, 'repository'));
+  // npm installs the development dependencies in its clone before it runs our `prepare`. This keeps their own
+  // scripts from running there: the build needs none, and better-sqlite3's compiles for over a minute.
+  appendFileSync(join(tree, '.npmrc'), '\nignore-scripts=true\n');
+  const git = (...args: string[]) => run(tree, ['git', ...args], { GIT_CONFIG_GLOBAL: '/dev/null' });
+  await git('init');
+  await git('add', '.');
+  await git('-c', 'user.name=test', '-c', 'user.email=test@example.invalid', 'commit', '-m', 'The working tree');
+  return `git+${pathToFileURL(tree).href}`;
+}
