@@ -1,0 +1,94 @@
+import { OURS } from './contenders.js';
+import type { GrowthRow } from './growth.js';
+import type { Sample } from './measure.js';
+import type { Scenario } from './scenarios.js';
+
+/** The samples of one scenario, by contender. */
+export interface Outcome {
+  readonly scenario: Scenario;
+  readonly samples: ReadonlyMap<string, readonly Sample[]>;
+}
+
+type Figure = Exclude<keyof Sample, 'lostUpdates'>;
+
+function median(values: readonly number[]): number {
+  const sorted = [...values].sort((a, b) => a - b);
+  const middle = (sorted.length - 1) / 2;
+  return ((sorted[Math.floor(middle)] ?? NaN) + (sorted[Math.ceil(middle)] ?? NaN)) / 2;
+}
+
+/** The median of one figure of one contender. */
+export function medianOf({ samples }: Outcome, contender: string, figure: Figure): number {
+  return median((samples.get(contender) ?? []).map((sample) => sample[figure]));
+}
+
+/** Three digits are more than the noise allows. */
+export function show(value: number): string {
+  return value.toLocaleString('en-US', { maximumSignificantDigits: 3 });
+}
+
+function withRange(values: readonly number[]): string {
+  const [least, most] = [show(Math.min(...values)), show(Math.max(...values))];
+  return least === most ? least : `${show(median(values))} (${least}–${most})`;
+}
+
+function table(head: readonly string[], rows: readonly (readonly string[])[]): string {
+  return [head, head.map(() => '---'), ...rows].map((cells) => `| ${cells.join(' | ')} |`).join('\n');
+}
+
+function goalRow(outcome: Outcome): string[][] {
+  const { goal, title } = outcome.scenario;
+  if (!goal) return [];
+  const ours = medianOf(outcome, OURS, goal.of);
+  if ('atMost' in goal) {
+    return [
+      [title, `${show(ours)} commands/s`, '', '', `≤ ${goal.atMost}`, ours <= goal.atMost ? 'met' : '**missed**'],
+    ];
+  }
+  const figureOf = (name: string): number => medianOf(outcome, name, goal.of);
+  const rival = goal.rivals.reduce((best, name) => (figureOf(name) > figureOf(best) ? name : best));
+  const ratio = ours / figureOf(rival);
+  const verdict =
+    goal.atLeast === undefined ? ['', ''] : [`≥ ${goal.atLeast}×`, ratio >= goal.atLeast ? 'met' : '**missed**'];
+  return [[title, `${show(ours)}/s`, `${show(figureOf(rival))}/s (${rival})`, `${show(ratio)}×`, ...verdict]];
+}
+
+function details({ scenario, samples }: Outcome): string {
+  const { load, goal } = scenario;
+  const columns: [string, (sample: Sample) => number][] = load.idleArrivalMs
+    ? [['Commands/s', (sample) => sample.commandsPerSecond]]
+    : [
+        ['Sections/s', (sample) => sample.sectionsPerSecond],
+        ['Longest wait, ms', (sample) => sample.longestWaitMs],
+        ['Never served', (sample) => sample.unserved],
+        [
+          'Commands per section',
+          (sample) => Math.round((100 * sample.commandsPerSecond) / sample.sectionsPerSecond) / 100,
+        ],
+      ];
+  if (goal?.of === 'changesPerSecond') columns.unshift(['Changes of holder/s', (sample) => sample.changesPerSecond]);
+  const rows = [...samples].map(([name, runs]) => [name, ...columns.map(([, read]) => withRange(runs.map(read)))]);
+  return `### ${scenario.title}\n\n${table(['', ...columns.map(([name]) => name)], rows)}`;
+}
+
+/** The goals beside what was measured. */
+export function summary(outcomes: readonly Outcome[]): string {
+  const checked = outcomes
+    .flatMap(({ samples }) => [...samples.values()].flat())
+    .flatMap((run) => run.lostUpdates ?? []);
+  const lost = checked.reduce((sum, count) => sum + Math.abs(count), 0);
+  return [
+    table(['Work', 'Ours', 'Compared with', 'Ratio', 'Goal', ''], outcomes.flatMap(goalRow)),
+    `Lost updates in the ${checked.length} runs that keep a counter: ${lost}.`,
+  ].join('\n\n');
+}
+
+/** Every figure, as medians with their range. */
+export function allFigures(outcomes: readonly Outcome[], growth: readonly (readonly GrowthRow[])[]): string {
+  const rows = (growth[0] ?? []).map(([what], row) => [
+    what,
+    ...([1, 2] as const).map((size) => withRange(growth.map((round) => round[row]?.[size] ?? NaN))),
+  ]);
+  const growthSection = rows.length > 0 ? [`### Growth on Redis\n\n${table(['', 'Smaller', 'Larger'], rows)}`] : [];
+  return [...outcomes.map(details), ...growthSection].join('\n\n');
+}
