@@ -1,0 +1,59 @@
+import { randomInt } from 'node:crypto';
+import { parseArgs } from 'node:util';
+import { parseCount, parseDuration } from '../../lib/core/values.js';
+import { CONTROLS, type Control } from './run.js';
+import { FAULTS } from './schedule.js';
+import { TARGETS } from './targets/index.js';
+
+const TARGET_NAMES = Object.keys(TARGETS) as (keyof typeof TARGETS)[];
+const CONTROL_NAMES = Object.keys(CONTROLS) as Control[];
+const slug = (name: string) => name.trim().toLowerCase().replace(/[ -]+/g, '-');
+
+export const USAGE = `Usage: npm run faults -- [options]
+
+  --backend <names>   ${TARGET_NAMES.join(', ')}. Default: all
+  --faults <count>    faults for each back end. Default: one of each kind
+  --duration <time>   how long to go on with each back end, such as 90s or 10m
+  --seed <text>       repeats a schedule. Default: a new one
+  --only <kinds>      ${FAULTS.map(slug).join(', ')}
+  --control <names>   ${CONTROL_NAMES.join(', ')} or none. Default: both, or none with --backend or --only
+  --lease <time>      Default: 3s
+  --workers <count>   processes for each back end. Default: 4
+  --parallel <count>  back ends side by side. Default: 4
+  --verbose           prints each step`;
+
+/** Reads a list with commas, in which a hyphen may stand for a space. */
+function readNames<Name extends string>(option: string, text: string, known: readonly Name[]): Name[] {
+  const names = text.split(',').map((given) => {
+    const name = known.find((each) => slug(each) === slug(given));
+    if (name) return name;
+    throw new Error(`${option} has no ${JSON.stringify(given.trim())}. Expected: ${known.map(slug).join(', ')}.`);
+  });
+  return [...new Set(names)];
+}
+
+/** Throws an error that names the argument at fault. */
+export function readArguments(args: string[]) {
+  const [text, flag] = [{ type: 'string' }, { type: 'boolean' }] as const;
+  const options = { backend: text, faults: text, duration: text, seed: text, only: text, control: text, lease: text };
+  const { values } = parseArgs({
+    args,
+    options: { ...options, workers: text, parallel: text, verbose: flag, help: flag },
+  });
+  const { backend, faults, duration, only } = values;
+  const control = values.control ?? (backend === undefined && only === undefined ? CONTROL_NAMES.join() : 'none');
+  return {
+    help: values.help,
+    verbose: values.verbose,
+    backends: backend === undefined ? TARGET_NAMES : readNames('--backend', backend, TARGET_NAMES),
+    controls: readNames('--control', control, [...CONTROL_NAMES, 'none']).filter((name) => name !== 'none'),
+    parallel: parseCount('--parallel', values.parallel ?? 4),
+    seed: values.seed?.trim() || String(randomInt(1_000_000)),
+    faults: faults === undefined ? undefined : parseCount('--faults', faults),
+    durationMs: duration === undefined ? undefined : parseDuration('--duration', duration, { minMs: 1000 }),
+    only: only === undefined ? undefined : readNames('--only', only, FAULTS),
+    // The workers' own pauses would use up two leases that were any shorter.
+    leaseMs: parseDuration('--lease', values.lease ?? '3s', { minMs: 2000 }),
+    workers: parseCount('--workers', values.workers ?? 4, 3),
+  };
+}

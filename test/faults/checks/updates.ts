@@ -1,0 +1,35 @@
+import type { Counter, Update } from '../history.js';
+import type { Call, Finding } from './calls.js';
+
+/** The updates that the counter's last value is built on, latest first. */
+function lineageOf({ head, updates }: Counter): Update[] {
+  const byCall = new Map<string | null, Update>(updates.map((update) => [update.call, update]));
+  const lineage: Update[] = [];
+  for (let update = byCall.get(head); update; update = byCall.get(update.parent)) lineage.push(update);
+  return lineage;
+}
+
+/** The calls that were told that their update of `key` was made, and whose update the last value does not include. */
+export function lostUpdates(key: string, counter: Counter, calls: readonly Call[]): Call[] {
+  const kept = new Set(lineageOf(counter).map(({ call }) => call));
+  return calls.filter(({ call, keys, acknowledged }) => acknowledged && keys.includes(key) && !kept.has(call));
+}
+
+/** No acknowledged update is lost, no refused one is applied, and none is built on that of a later holder. */
+export function* checkUpdates(key: string, counter: Counter, calls: readonly Call[]): Generator<Finding> {
+  for (const { call, acknowledged } of lostUpdates(key, counter, calls)) {
+    yield { check: 'updates', at: acknowledged!.at, text: `the acknowledged update ${call} of ${key} was lost` };
+  }
+  const stored = new Set(counter.updates.map(({ call }) => call));
+  for (const { call, refused } of calls) {
+    if (!refused || !stored.has(call)) continue;
+    yield { check: 'updates', at: refused.at, text: `the refused update ${call} of ${key} was applied` };
+  }
+  const lineage = lineageOf(counter);
+  for (const [index, { call, token }] of lineage.entries()) {
+    const parent = lineage[index + 1];
+    if (!parent || BigInt(token) > BigInt(parent.token)) continue;
+    const at = calls.find((each) => each.call === call)!.at;
+    yield { check: 'updates', at, text: `${call} wrote ${key} with token ${token}, over token ${parent.token}` };
+  }
+}

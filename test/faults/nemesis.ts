@@ -1,0 +1,207 @@
+import { rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { until } from '../support/index.js';
+import { callsOf } from './checks/calls.js';
+import { recoveryOf } from './checks/progress.js';
+import type { Crew, Worker } from './crew.js';
+import { type HistoryReader, type Journal, monoMs } from './history.js';
+import type { Step, StoreFault } from './schedule.js';
+import { openLocker, type RunningTarget } from './targets/target.js';
+import type { Aim } from './worker.js';
+import { COUNTERS, GOALS, POINTS } from './workload.js';
+
+export interface Stage {
+  target: RunningTarget;
+  crew: Crew;
+  journal: Journal;
+  reader: HistoryReader;
+  historyDir: string;
+  leaseMs: number;
+}
+
+/** Far past the two leases that the checker allows, so that it can say how long recovery did take. */
+const PATIENCE_LEASES = 10;
+
+/** Records that nothing stands in the way of these workers, and waits for them to get on with their work. */
+export async function awaitProgress({ journal, reader, leaseMs }: Stage, step: number, workers: Worker[]) {
+  const clear = journal.record({ type: 'clear', step, workers: workers.map(({ name }) => name) });
+  // Far enough back to include the calls that were already waiting.
+  const start = reader.entries.findLastIndex(({ at }) => at < clear.at - 5 * leaseMs) + 1;
+  const hasRecovered = () => recoveryOf(clear, callsOf(reader.read(start)), GOALS).ms < Infinity;
+  await until(hasRecovered, { what: 'progress', timeoutMs: PATIENCE_LEASES * leaseMs, intervalMs: 150 });
+}
+
+/** Injects one fault, ends it, and waits until all is well again. */
+export class Injection {
+  private readonly victim: Worker;
+  private readonly others: Worker[];
+  private readonly gate: string;
+  private struckAt = 0;
+
+  constructor(
+    private readonly stage: Stage,
+    private readonly step: Step,
+  ) {
+    const { workers } = stage.crew;
+    this.victim = workers[Math.floor(step.victim * workers.length)]!;
+    this.others = workers.filter((worker) => worker !== this.victim);
+    this.gate = join(stage.historyDir, `gate-${step.number}`);
+  }
+
+  async run(): Promise<void> {
+    const { crew } = this.stage;
+    const { kind, besides } = this.step;
+    const kills = kind === 'kill -9' || kind === 'unseen restart' || besides === 'kill -9';
+    const spare = kills ? await crew.prepare() : undefined;
+    try {
+      await this.inject(spare);
+    } finally {
+      this.letGo();
+      this.victim.child.resume();
+      await Promise.all(crew.workers.flatMap(({ proxies }) => proxies.map((proxy) => proxy.heal())));
+    }
+    if (spare && !crew.workers.includes(spare)) crew.join(spare);
+    await awaitProgress(this.stage, this.step.number, crew.workers);
+  }
+
+  private inject(spare: Worker | undefined): Promise<void> {
+    const { kind } = this.step;
+    switch (kind) {
+      case 'kill -9':
+        return this.kill();
+      case 'freeze':
+      case 'freeze before a write':
+      case 'stall':
+        return this.halt();
+      case 'cut link':
+      case 'silent link':
+      case 'lost replies':
+        return this.breakLink();
+      case 'clock jump':
+        return this.jumpClock();
+      case 'eviction':
+        return this.evict();
+      case 'unseen restart':
+        return this.restartUnseen(spare!);
+      default:
+        return this.breakStore(kind);
+    }
+  }
+
+  private async kill(): Promise<void> {
+    await this.strike(this.step.point === 'anywhere' ? undefined : 'block');
+    await this.stage.crew.kill(this.victim);
+    await this.othersGoOn();
+  }
+
+  private async halt(): Promise<void> {
+    const { kind, point, leases } = this.step;
+    const freezesAnywhere = kind !== 'stall' && point === 'anywhere';
+    await this.strike(freezesAnywhere ? undefined : 'block');
+    if (kind !== 'stall') this.victim.child.pause();
+    if (leases > 1 && !(freezesAnywhere && this.stage.target.embedded)) await this.othersGoOn();
+    await this.lastOut();
+  }
+
+  private async breakLink(): Promise<void> {
+    const { kind, leases } = this.step;
+    await this.strike('linger');
+    for (const proxy of this.victim.proxies) {
+      proxy[kind === 'cut link' ? 'cut' : kind === 'silent link' ? 'silence' : 'dropReplies']();
+    }
+    // While its requests arrive, the store has no reason to think the victim dead.
+    if (leases > 1 && kind !== 'lost replies') await this.othersGoOn();
+    await this.lastOut();
+  }
+
+  /** The clocks stay where they were put, so later faults meet workers that disagree about the time. */
+  private async jumpClock(): Promise<void> {
+    const { clockOffsetMs = 0 } = this.step;
+    await this.strike('linger');
+    this.victim.order({ clockOffsetMs });
+    this.others[0]!.order({ clockOffsetMs: -clockOffsetMs });
+    await this.lastOut();
+  }
+
+  private async evict(): Promise<void> {
+    await using operator = await openLocker(this.stage.target.spec, this.stage.leaseMs);
+    await operator.locks.ping();
+    await this.strike('linger');
+    if (this.step.besides) for (const proxy of this.victim.proxies) proxy.silence();
+    const from = monoMs();
+    await operator.locks.forceRelease(COUNTERS[0]);
+    this.stage.journal.record({ type: 'evicted', key: COUNTERS[0], from });
+    await this.lastOut();
+  }
+
+  /** The worst case for a store that forgets: nobody who knew it before can tell it, and a new process arrives. */
+  private async restartUnseen(newcomer: Worker): Promise<void> {
+    const { crew } = this.stage;
+    await this.strike('linger');
+    await crew.kill(this.others[0]!);
+    for (const { proxies } of crew.workers) for (const proxy of proxies) proxy.silence();
+    await this.hitStore('restart', 0);
+    crew.join(newcomer);
+    await this.lastOut();
+    this.letGo();
+    // Time for the victim to try its write before it hears the news.
+    await sleep(100);
+  }
+
+  private async breakStore(kind: StoreFault): Promise<void> {
+    const { crew, leaseMs, target } = this.stage;
+    const { besides, leases } = this.step;
+    await this.strike(besides === 'freeze' || besides === 'kill -9' ? 'block' : 'linger');
+    if (besides === 'silent link') for (const proxy of this.victim.proxies) proxy.silence();
+    if (besides === 'freeze') this.victim.child.pause();
+    if (besides === 'kill -9') await crew.kill(this.victim);
+    await this.hitStore(kind, leases * leaseMs);
+    // A holder that has come through stays a little, to show that nobody is let in beside it.
+    const leaves = besides ? undefined : sleep(leaseMs / 5).then(() => this.letGo());
+    await Promise.all([
+      leaves,
+      besides ? this.othersGoOn() : awaitProgress(this.stage, this.step.number, crew.workers),
+    ]);
+    await target.mend?.();
+  }
+
+  private hitStore(kind: StoreFault, downMs: number): Promise<void> {
+    const from = monoMs();
+    return this.stage.target.faults[kind]!({
+      key: POINTS[this.step.point as keyof typeof POINTS],
+      proxies: this.victim.proxies,
+      stayDown: () => sleep(downMs),
+      forgot: () => void this.stage.journal.record({ type: 'forgot', from }),
+    });
+  }
+
+  /** Waits until the victim is at the step's point, if `how` says how to keep it there. */
+  private async strike(how: Aim['how'] | undefined): Promise<void> {
+    const { journal, reader, leaseMs } = this.stage;
+    const { gate, victim, step } = this;
+    if (how) {
+      const start = reader.entries.length;
+      writeFileSync(gate, '');
+      victim.order({ aim: { point: step.point, gate, how } });
+      await until(() => reader.read(start).some(({ type }) => type === 'aimed'), {
+        what: `${victim.name} to be ${step.point}`,
+        timeoutMs: PATIENCE_LEASES * leaseMs,
+        intervalMs: 40,
+      });
+    }
+    this.struckAt = journal.record({ type: 'fault', step: step.number, kind: step.kind, victim: victim.name }).at;
+  }
+
+  private letGo(): void {
+    rmSync(this.gate, { force: true });
+  }
+
+  private othersGoOn(): Promise<void> {
+    return awaitProgress(this.stage, this.step.number, this.others);
+  }
+
+  private lastOut(): Promise<void> {
+    return sleep(Math.max(0, this.struckAt + this.step.leases * this.stage.leaseMs - monoMs()));
+  }
+}

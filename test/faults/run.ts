@@ -1,0 +1,119 @@
+import { mkdtempSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { openDataSource } from '../conformance/drivers/typeorm.js';
+import { until } from '../support/index.js';
+import type { SqlName } from '../support/servers/pool.js';
+import { check, type Verdict } from './checker.js';
+import { createCounters, readCounters } from './counters.js';
+import { Crew } from './crew.js';
+import { type Entry, HistoryReader, Journal, monoMs } from './history.js';
+import { awaitProgress, Injection, type Stage } from './nemesis.js';
+import { describeStep, type FaultKind, LINK_FAULTS, PROCESS_FAULTS, schedule, type Step } from './schedule.js';
+import { openLocker, type RunningTarget, type Target } from './targets/target.js';
+import { GOALS } from './workload.js';
+
+/** The runs that must fail, and the check that must catch each. */
+export const CONTROLS = { unfenced: 'updates', broken: 'overlap' } as const;
+export const CONTROL_TITLES = { unfenced: 'no fencing', broken: 'a broken lease' };
+export type Control = keyof typeof CONTROLS;
+
+export interface RunOptions {
+  target: Target;
+  seed: string;
+  leaseMs: number;
+  workers: number;
+  /** Makes an empty database for the counters, and gives its URL. */
+  createDatabase(name: SqlName): Promise<string>;
+  /** The run ends at whichever limit comes first. With neither, it has each kind of fault once. */
+  faults?: number;
+  durationMs?: number;
+  /** Leaves the other kinds out. */
+  only?: readonly FaultKind[];
+  control?: Control;
+  /** Awaited when all processes have started, before any of them works. */
+  onReady?(): Promise<void>;
+  onStep?(step: Step): void;
+}
+
+export interface RunResult extends Verdict {
+  steps: Step[];
+  history: Entry[];
+  /** Where the history is, if it was kept: only that of a run which did not go as it should. */
+  historyDir?: string;
+  /** Why the schedule was broken off, if it was. */
+  aborted?: string;
+  /** It had no violation, or it was a control and had the one that it must have. */
+  asExpected: boolean;
+}
+
+function kindsFor({ embedded, faults }: RunningTarget, only?: readonly FaultKind[]): FaultKind[] {
+  const kinds = [...PROCESS_FAULTS, ...(embedded ? [] : LINK_FAULTS), ...(Object.keys(faults) as FaultKind[])];
+  return kinds.filter((kind) => only?.includes(kind) ?? true);
+}
+
+/** Gives the reason if it could not go on. */
+async function play(stage: Stage, options: RunOptions, steps: Step[]): Promise<string | undefined> {
+  const kinds = kindsFor(stage.target, options.only);
+  if (kinds.length === 0) return 'none of these faults applies to this target';
+  const { durationMs = Infinity, faults = options.durationMs ? Infinity : kinds.length } = options;
+  const endAt = monoMs() + durationMs;
+  try {
+    await awaitProgress(stage, 0, stage.crew.workers);
+    for (const step of schedule(options.seed, kinds)) {
+      if (steps.length >= faults || monoMs() >= endAt) break;
+      steps.push(step);
+      stage.journal.record({ type: 'log', message: describeStep(step) });
+      options.onStep?.(step);
+      await new Injection(stage, step).run();
+    }
+  } catch (error) {
+    return String(error);
+  }
+}
+
+/** What the store still has once the workers are idle, and every lease has had time to run out. */
+async function leftoversIn({ target, leaseMs }: Stage): Promise<string[]> {
+  await using operator = await openLocker(target.spec, leaseMs);
+  // A SQL store has no timer of its own: expired rows go when somebody uses it.
+  const look = async () => [...(await operator.locks.list()).map(({ key }) => key), ...(await target.entries())];
+  await until(async () => (await look()).length === 0, { timeoutMs: 3 * leaseMs, intervalMs: 200 }).catch(() => {});
+  return await look();
+}
+
+/** Starts a store and workers, puts them through the seed's faults, and judges what happened. */
+export async function runFaults(options: RunOptions): Promise<RunResult> {
+  const { seed, leaseMs, control } = options;
+  await using target = await options.target.start();
+  const dataUrl = await options.createDatabase(options.target.data);
+  const data = await openDataSource(dataUrl, { poolSize: 1 });
+  await using _data = { [Symbol.asyncDispose]: () => data.destroy() };
+  await createCounters(data);
+
+  const historyDir = mkdtempSync(join(tmpdir(), 'dlock-history-'));
+  using journal = new Journal(historyDir, 'runner');
+  const reader = new HistoryReader(historyDir);
+  const job = { seed, leaseMs, dataUrl, historyDir, fenced: control !== 'unfenced' };
+  const driver = control === 'broken' ? join(__dirname, 'drivers/broken.ts') : undefined;
+  await using crew = new Crew(target, job, journal, reader, driver);
+  const workers = [];
+  while (workers.length < options.workers) workers.push(await crew.prepare());
+  await options.onReady?.();
+  for (const worker of workers) crew.join(worker);
+
+  const stage = { target, crew, journal, reader, historyDir, leaseMs };
+  const steps: Step[] = [];
+  const aborted = await play(stage, options, steps);
+  await crew.rest();
+  const leftovers = await leftoversIn(stage).catch((error) => [`whatever is behind "${String(error)}"`]);
+  await crew.dismiss();
+  journal.record({ type: 'final', counters: await readCounters(data), leftovers });
+
+  const history = reader.read();
+  const verdict = check(history, GOALS, leaseMs);
+  const { violations } = verdict;
+  const passed = control ? violations.some(({ check }) => check === CONTROLS[control]) : violations.length === 0;
+  const asExpected = passed && !aborted;
+  if (asExpected) rmSync(historyDir, { recursive: true });
+  return { ...verdict, steps, history, aborted, asExpected, historyDir: asExpected ? undefined : historyDir };
+}

@@ -1,0 +1,67 @@
+import type { BackendSpec } from '../../conformance/backend-spec.js';
+import { runningZooKeeper } from '../../conformance/stores/zookeeper.js';
+import { startProxy, startZooKeeper } from '../../support/index.js';
+import { startZooKeeperEnsemble } from '../../support/servers/zookeeper-ensemble.js';
+import { freeze, NAMESPACE, singleServer, type Target } from './target.js';
+
+const specOf = (address: string): BackendSpec => ({ driver: 'zookeeper', address, namespace: NAMESPACE });
+
+async function nodesAndWatches(address: string): Promise<string[]> {
+  const store = await runningZooKeeper(address);
+  const count = await store.countEntries(NAMESPACE).finally(() => store.stop!());
+  return count === 0 ? [] : [`a set of ${count} nodes and watches`];
+}
+
+export const zookeeper: Target = {
+  title: 'ZooKeeper',
+  needs: ['zookeeper-server'],
+  data: 'postgres',
+  async start() {
+    const server = await startZooKeeper();
+    return singleServer(server, specOf(server.url), () => nodesAndWatches(server.url));
+  },
+};
+
+export const ensemble: Target = {
+  title: 'ZooKeeper ensemble',
+  needs: ['zookeeper-server'],
+  data: 'mysql',
+  async start() {
+    const group = await startZooKeeperEnsemble();
+    const { members } = group;
+    return {
+      spec: specOf(group.url),
+      async route() {
+        const proxies = await Promise.all(members.map(({ url }) => startProxy(url)));
+        return { spec: specOf(proxies.map(({ url }) => url).join()), proxies };
+      },
+      faults: {
+        async 'fail-over'() {
+          await (await group.roles()).leader.kill();
+          await group.roles();
+        },
+        async 'replica down'() {
+          await (await group.roles()).followers[0]!.kill();
+        },
+        async restart(blow) {
+          await Promise.all(members.map((member) => member.kill()));
+          await blow.stayDown();
+          await group.heal();
+        },
+        async 'store freeze'(blow) {
+          await freeze((await group.roles()).leader, blow);
+          await group.roles();
+        },
+        // The victim's own server, be it leader or follower. It goes on answering clients, who must not believe it.
+        async partition({ proxies }) {
+          const member = members.find((_, index) => proxies[index]!.connections > 0) ?? members[0]!;
+          group.isolate(member);
+          await group.roles(members.filter((other) => other !== member));
+        },
+      },
+      mend: () => group.heal(),
+      entries: () => nodesAndWatches(group.url),
+      [Symbol.asyncDispose]: () => group.stop(),
+    };
+  },
+};
