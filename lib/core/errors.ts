@@ -57,8 +57,9 @@ export function quote(key: string): string {
   return JSON.stringify(key);
 }
 
-/** A wrong value as messages show it. An object shows only its class, since it may hold a password. */
+/** A wrong value as messages show it. A URL or an object is only named, since it may hold a password. */
 export function describeValue(value: unknown): string {
+  if (typeof value === 'string' && /:\/\/|:.*@/s.test(value.slice(0, 1000))) return 'a URL';
   if (typeof value === 'string') return quote(value.length > 60 ? `${value.slice(0, 60)}…` : value);
   if (typeof value === 'function') return 'a function';
   if (typeof value !== 'object' || value === null) return String(value);
