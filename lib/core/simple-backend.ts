@@ -25,6 +25,10 @@ export abstract class SimpleLockBackend implements LockBackend {
   readonly type: string = this.constructor.name;
   readonly exclusiveOnly = true;
 
+  get fixedLease(): boolean {
+    return !this.renew && !this.sessionLease;
+  }
+
   /**
    * Takes the lock if it is free, and gives its fencing token, or `undefined` if it is busy. Tokens of a key must
    * strictly rise and stay below 2^57. If this throws, `unlock` is called, in case the store did grant it,

@@ -142,7 +142,10 @@ export class SimpleStore implements LockStore {
     });
     const answer = await this.calls.call(() => tried);
     if (refusal) {
-      for (const waiter of [...line.waiters]) waiter.fail(refusal);
+      for (const waiter of [...line.waiters]) {
+        this.leaveLine(waiter);
+        waiter.fail(refusal);
+      }
       return false;
     }
     if (!answer) {

@@ -17,7 +17,8 @@ export type Template = Redis | Cluster;
 const ADDRESS_OPTIONS = ['host', 'port', 'path', 'sentinels'] as const;
 
 /** Errors that another try would only repeat. */
-const REFUSAL = /^(WRONGPASS|NOAUTH|NOPERM|CROSSSLOT|ERR (invalid password|DB index|unknown command))/;
+const REFUSAL =
+  /\b(WRONGPASS|NOAUTH|NOPERM|WRONGTYPE|CROSSSLOT|ERR (invalid password|DB index|unknown command|The user executing))/;
 
 function isClient(source: unknown): source is Template {
   const { duplicate, defineCommand } = (source ?? {}) as Partial<RedisClient>;
@@ -34,18 +35,36 @@ export function isCluster(template: Template): template is Cluster {
   return template.isCluster;
 }
 
-/** Checks `source` without connecting, or throws a `LockUsageError`. */
-export function readSource(source: unknown): Template {
-  if (isClient(source)) return source;
-  if (isOptions(source)) return new Redis({ ...source, lazyConnect: true });
-  const url = typeof source === 'string' ? source.trim() : '';
-  if (/^rediss?:\/\/./.test(url) && URL.canParse(url)) return new Redis(url, { lazyConnect: true });
-  // A mistyped URL may hold a password, so it is not repeated.
-  const given = url === '' ? describeValue(source) : 'text that is not a Redis URL';
-  throw new LockUsageError(
+function misuse(given: string): LockUsageError {
+  return new LockUsageError(
     `The Redis back end was given ${given}. Expected a URL such as 'redis://127.0.0.1:6379', ioredis options with ` +
       'a host, port, path or sentinels, or an ioredis client.',
   );
+}
+
+function makeTemplate(source: string | RedisOptions): Redis {
+  try {
+    if (typeof source === 'string') return new Redis(source, { lazyConnect: true });
+    return new Redis({ ...source, host: source.host?.trim(), lazyConnect: true });
+  } catch (error) {
+    // The cause is left out, since a URL parser's error carries its input.
+    throw misuse(`settings that ioredis rejects (${toError(error).message})`);
+  }
+}
+
+/** Checks `source` without connecting, or throws a `LockUsageError`. */
+export function readSource(source: unknown): Template {
+  if (isClient(source)) return source;
+  const url = typeof source === 'string' ? source.trim() : '';
+  if (!isOptions(source) && !(/^rediss?:\/\/./.test(url) && URL.canParse(url))) {
+    // A mistyped URL may hold a password, so it is not repeated.
+    throw misuse(url === '' ? describeValue(source) : 'text that is not a Redis URL');
+  }
+  const template = makeTemplate(isOptions(source) ? source : url);
+  const { port = 0, db = 0 } = template.options;
+  if (!(Number.isInteger(port) && port > 0 && port < 65536)) throw misuse('a port that is not from 1 to 65535');
+  if (!(db >= 0)) throw misuse('a database that is not a number');
+  return template;
 }
 
 /**
@@ -70,9 +89,11 @@ export function singleUseOptions(silenceMs: number): RedisOptions {
     disconnectTimeout: 0,
     role: 'master',
     sentinelRetryStrategy: () => null,
-    sentinelCommandTimeout: silenceMs,
-    // A deposed primary goes on taking writes for a while, so we must hear of a fail-over from the sentinels.
-    failoverDetector: true,
+    // Each connection asks the sentinels in order, and the first may have died with the primary.
+    sentinelCommandTimeout: Math.min(1000, silenceMs),
+    failoverDetector: false,
+    // ioredis would otherwise move a live connection to another server without telling us.
+    maintNotifications: 'disabled',
   };
 }
 

@@ -1,15 +1,17 @@
+import { inspect } from 'node:util';
 import { Redis, type Cluster } from 'ioredis';
-import { isCluster, singleUseOptions, type Template } from './clients.js';
+import { isCluster, redact, type Template } from './clients.js';
 import { Link, type LinkSettings } from './link.js';
 import { closedError, SingleRouter, type Router } from './router.js';
 
 const SLOTS = 16384;
 
 /** The Cluster's own rule: CRC-16/XMODEM of the hash tag, or of the whole key if it has none. */
-export function slotOf(key: string): number {
-  const tag = /^[^{]*\{([^}]*)\}/.exec(key)?.[1];
+export function slotOf(key: string | Buffer): number {
+  const bytes = Buffer.from(key).toString('latin1');
+  const tag = /^[^{]*\{([^}]*)\}/.exec(bytes)?.[1];
   let crc = 0;
-  for (const byte of Buffer.from(tag || key)) {
+  for (const byte of Buffer.from(tag || bytes, 'latin1')) {
     crc ^= byte << 8;
     for (let bit = 0; bit < 8; bit++) crc = ((crc << 1) ^ (crc & 0x8000 ? 0x1021 : 0)) & 0xffff;
   }
@@ -32,6 +34,8 @@ class ClusterRouter implements Router {
   private slots: Promise<string[][]> | undefined;
   private asking: Cluster | undefined;
   private knownNodes: string[] = [];
+  /** Either list of nodes may be out of date, so after a failure the other one has its turn. */
+  private askKnownNodes = false;
   private closed = false;
 
   constructor(
@@ -39,7 +43,7 @@ class ClusterRouter implements Router {
     private readonly settings: LinkSettings,
   ) {}
 
-  async linkFor(key: string): Promise<Link> {
+  async linkFor(key: string | Buffer): Promise<Link> {
     const slot = slotOf(key);
     const address = (await this.currentSlots())[slot]?.[0];
     if (address !== undefined) return await this.linkTo(address);
@@ -48,6 +52,8 @@ class ClusterRouter implements Router {
   }
 
   async allLinks(): Promise<Link[]> {
+    // An idle process has not heard of a new primary.
+    this.suspect();
     const primaries = new Set((await this.currentSlots()).flatMap((nodes) => nodes.slice(0, 1)));
     return await Promise.all([...primaries].map((address) => this.linkTo(address)));
   }
@@ -56,6 +62,15 @@ class ClusterRouter implements Router {
   suspect(link?: Link, cause?: Error): void {
     if (!this.asking) this.slots = undefined;
     if (cause?.message.startsWith('NOSCRIPT')) link?.fail(cause);
+  }
+
+  explain(thrown: unknown): Error {
+    return redact(thrown);
+  }
+
+  /** The driver's options hold the password. */
+  [inspect.custom](): string {
+    return '[Redis connections]';
   }
 
   close(): void {
@@ -72,20 +87,16 @@ class ClusterRouter implements Router {
     if (this.closed) return Promise.reject(closedError());
     const known = this.links.get(address);
     if (known && !known.failure) return known.ready;
-    const options = {
-      ...this.template.options.redisOptions,
-      ...splitAddress(address),
-      ...singleUseOptions(this.settings.silenceMs),
-    };
-    const link = new Link(() => new Redis(options), this.settings);
+    const node = { ...this.template.options.redisOptions, ...splitAddress(address) };
+    const link = new Link((options) => new Redis({ ...node, ...options }), this.settings);
     link.watchers.add({ onLinkDown: () => this.suspect() });
     this.links.set(address, link);
     return link.ready;
   }
 
   private async discover(): Promise<string[][]> {
-    // With no known nodes, ioredis starts from the ones that the application gave it.
-    const cluster = this.template.duplicate(this.knownNodes.map(splitAddress), {
+    // Given no nodes, ioredis starts from the ones that the application gave it.
+    const cluster = this.template.duplicate(this.askKnownNodes ? this.knownNodes.map(splitAddress) : [], {
       lazyConnect: true,
       enableReadyCheck: false,
       shardedSubscribers: false,
@@ -99,9 +110,10 @@ class ClusterRouter implements Router {
     try {
       await cluster.connect();
       this.knownNodes = [...new Set([...new Set(cluster.slots)].flat())].filter(Boolean);
+      this.askKnownNodes = true;
       return cluster.slots;
     } catch (error) {
-      this.knownNodes = [];
+      this.askKnownNodes = !this.askKnownNodes;
       this.slots = undefined;
       throw nodeError ?? error;
     } finally {

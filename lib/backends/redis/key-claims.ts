@@ -1,5 +1,5 @@
 import type { Claim, StoreContext } from '../../core/backend.js';
-import { counterOf, errorOf, OPERATIONS, type Result } from './protocol.js';
+import { counterOf, errorOf, isForeign, OPERATIONS, type Result } from './protocol.js';
 import type { Shard } from './shard.js';
 
 /** A claim of ours, and what we know of it. */
@@ -8,6 +8,8 @@ export interface Tracked {
   readonly claims: KeyClaims;
   /** `sent` may or may not have reached the store. */
   state: 'unsent' | 'sent' | 'stored';
+  /** Set if it was enqueued twice. It may have expired in between, so a push may be about its earlier life. */
+  resent: boolean;
   /** What the store granted. The core hears of it only once the replicas have it. */
   token: string | undefined;
 }
@@ -34,7 +36,7 @@ export class KeyClaims {
   ) {}
 
   add(claim: Claim): Tracked {
-    const tracked: Tracked = { claim, claims: this, state: 'unsent', token: undefined };
+    const tracked: Tracked = { claim, claims: this, state: 'unsent', resent: false, token: undefined };
     this.all.set(claim.id, tracked);
     if (this.host.shard.link) this.enqueue(tracked);
     return tracked;
@@ -48,6 +50,8 @@ export class KeyClaims {
   /** The store says that it granted the claim. */
   granted(tracked: Tracked, token: string): void {
     if (tracked.token !== undefined) return;
+    // A push may be the only sign of it. Sent again after it has expired, it would wait while the core thinks it holds.
+    tracked.state = 'stored';
     tracked.token = token;
     this.host.deliver(tracked);
   }
@@ -122,6 +126,7 @@ export class KeyClaims {
   }
 
   private enqueue(tracked: Tracked): void {
+    tracked.resent = tracked.state === 'sent';
     tracked.state = 'sent';
     this.host.shard.send({
       key: this.key,
@@ -147,9 +152,13 @@ export class KeyClaims {
   }
 
   private failed(result: Result, affected: Iterable<Tracked>): boolean {
-    const error = errorOf(result);
-    if (error) for (const { claim } of affected) claim.fail(error);
-    return error !== undefined;
+    const error = errorOf(result, this.key);
+    if (!error) return false;
+    for (const { claim } of affected) {
+      claim.fail(error);
+      if (isForeign(result)) claim.drop(error.message);
+    }
+    return true;
   }
 
   /** Nobody pushes a dead holder's expiry, so a waiter renews at that moment if it comes before the next renewal. */

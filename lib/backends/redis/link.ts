@@ -1,10 +1,11 @@
-import type { Redis } from 'ioredis';
+import { inspect } from 'node:util';
+import type { Redis, RedisOptions } from 'ioredis';
 import type { StoreContext } from '../../core/backend.js';
-import { redact } from './clients.js';
+import { redact, singleUseOptions } from './clients.js';
 import type { Result } from './protocol.js';
 import { Replication, type ReplicaPolicy } from './replication.js';
 import { SCRIPT } from './script.js';
-import { readFacts, readRiskyEviction, type ServerFacts } from './server-facts.js';
+import { knowsScript, readFacts, readRiskyEviction, type ServerFacts } from './server-facts.js';
 
 /** What every link of a store needs. */
 export interface LinkSettings {
@@ -37,6 +38,8 @@ export class Link {
   readonly watchers = new Set<LinkWatcher>();
   readonly replication: Replication;
   facts: ServerFacts = { identity: '', named: false, hasReplica: false };
+  /** Where INFO is forbidden, the only sign of a restart from an old snapshot is that the script is gone. */
+  forgotScript = false;
   failure: Error | undefined;
   private readonly clients: Redis[] = [];
   private readonly commands: Redis;
@@ -45,10 +48,11 @@ export class Link {
   private probedAtMonoMs = 0;
 
   constructor(
-    private readonly makeClient: () => Redis,
+    private readonly makeClient: (options: RedisOptions) => Redis,
     readonly settings: LinkSettings,
   ) {
-    this.commands = this.addClient();
+    // A deposed primary goes on taking writes for a while, so we must hear of a fail-over from the sentinels.
+    this.commands = this.addClient({ failoverDetector: true });
     this.subscriber = settings.channel === undefined ? undefined : this.addClient();
     this.replication = new Replication(this);
     this.ready = this.open().catch((error: unknown) => {
@@ -57,8 +61,8 @@ export class Link {
   }
 
   /** One more connection, not yet connected, that ends the link when it fails. */
-  addClient(): Redis {
-    const client = this.makeClient();
+  addClient(options?: RedisOptions): Redis {
+    const client = this.makeClient({ ...singleUseOptions(this.settings.silenceMs), ...options });
     this.clients.push(client);
     client.on('error', (error) => this.fail(error));
     client.on('end', () => this.fail(new Error('the connection was closed')));
@@ -77,14 +81,14 @@ export class Link {
     return reply as Promise<Result[]>;
   }
 
-  /** Runs a script of one key. */
-  eval(source: string, key: string, ...args: string[]): Promise<unknown> {
-    return this.commands.eval(source, 1, key, ...args);
+  /** Runs any other script. */
+  eval(source: string, keys: (string | Buffer)[], args: string[]): Promise<unknown> {
+    return this.commands.eval(source, keys.length, ...keys, ...args);
   }
 
-  /** Every key that matches, perhaps more than once. */
-  async scan(pattern: string): Promise<string[]> {
-    const pages = (await this.commands.scanStream({ match: pattern, count: 1000 }).toArray()) as string[][];
+  /** Every key of this type that matches, perhaps more than once. */
+  async scan(pattern: string, type: string): Promise<string[]> {
+    const pages = (await this.commands.scanStream({ match: pattern, type, count: 1000 }).toArray()) as string[][];
     return pages.flat();
   }
 
@@ -95,6 +99,11 @@ export class Link {
     for (const client of this.clients) client.disconnect();
     for (const watcher of [...this.watchers]) watcher.onLinkDown(failure);
     return failure;
+  }
+
+  /** The driver's options hold the password. */
+  [inspect.custom](): string {
+    return '[Redis link]';
   }
 
   private async open(): Promise<Link> {
@@ -108,6 +117,7 @@ export class Link {
       this.subscriber?.subscribe(this.settings.channel ?? ''),
     ]);
     this.facts = facts;
+    if (!facts.named && this.subscriber) this.forgotScript = !(await knowsScript(this.commands));
     this.probedAtMonoMs = performance.now();
     await this.replication.look(facts);
     if (eviction !== undefined) {

@@ -33,8 +33,15 @@ export function counterOf(claimId: string): number {
 }
 
 /** The error that an operation raised inside the script, if it did. */
-export function errorOf(result: Result): Error | undefined {
-  return typeof result === 'string' && result.startsWith('!') ? new Error(result.slice(1)) : undefined;
+export function errorOf(result: Result, key: string): Error | undefined {
+  if (typeof result !== 'string' || !result.startsWith('!')) return undefined;
+  if (!isForeign(result)) return new Error(result.slice(1));
+  return new Error(`the Redis key ${JSON.stringify(key)} holds other data; delete it, or choose another prefix`);
+}
+
+/** Whether an operation found something other than a queue at its key. */
+export function isForeign(result: Result): boolean {
+  return typeof result === 'string' && result.startsWith('!WRONGTYPE');
 }
 
 /** Reads the records that `inspect` answers with. */

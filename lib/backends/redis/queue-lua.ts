@@ -163,6 +163,7 @@ local function open(name, id)
     held, mode, head, due, last, storedLast = 0, '-', RING, math.huge, 0, 0
     local sole = fetchAll()
     if sole[1] then
+      if #sole > 2 or not match(sole[1], '^=%x+%.%w+$') then error({ err = 'WRONGTYPE' }) end
       put(sole[1], false)
       append(sub(sole[1], 2), sole[2], now + call('PTTL', key) + 1)
       markHeadHolding()

@@ -75,11 +75,11 @@ export class RedisStore implements LockStore {
   }
 
   async evict(target: LockTarget): Promise<void> {
-    await this.shardOf(target).ask(this.layout.queueKey(target), OPERATIONS.evict(this.context.owner));
+    await this.shardOf(target).ask(this.layout.queueKey(target), OPERATIONS.evict(this.context.owner), false);
   }
 
   async list(prefix: string): Promise<LockTarget[]> {
-    return (await scanAll(this.settings.router, this.layout.pattern(prefix)))
+    return (await scanAll(this.settings.router, this.layout.pattern(prefix), 'hash'))
       .flatMap((name) => this.layout.targetOf(name) ?? [])
       .filter(({ key }) => key.startsWith(prefix));
   }
@@ -126,7 +126,7 @@ export class RedisStore implements LockStore {
     const { shard } = claims.host;
     if (token === 'x') claim.drop(EVICTED);
     // A deposed primary may still be pushing grants that its successor never saw.
-    else if (shard.link && born === shard.born) claims.granted(tracked, token);
+    else if (shard.answered && born === shard.born && !tracked.resent) claims.granted(tracked, token);
     else claims.audit();
   }
 }

@@ -1,5 +1,6 @@
+import { inspect } from 'node:util';
 import type { Redis } from 'ioredis';
-import { redact, singleUseOptions } from './clients.js';
+import { redact } from './clients.js';
 import { Link, type LinkSettings } from './link.js';
 
 /** Finds the server that has a key. */
@@ -7,24 +8,26 @@ export interface Router {
   /** Whether buckets may live on different servers. */
   readonly sharded: boolean;
   /** A ready link to the primary that serves `key`. */
-  linkFor(key: string): Promise<Link>;
+  linkFor(key: string | Buffer): Promise<Link>;
   /** A ready link to each primary. */
   allLinks(): Promise<Link[]>;
   /** `link` answered a script with an error, perhaps because it is no longer the place for the key. */
   suspect(link: Link, cause: Error): void;
+  /** A driver's error, fit to be shown. */
+  explain(thrown: unknown): Error;
   close(): void;
 }
 
 /** The error of a request that comes after `close`. */
 export const closedError = (): Error => new Error('the connection was closed at shutdown');
 
-/** The keys that match `pattern`, on every primary. */
-export async function scanAll(router: Router, pattern: string): Promise<string[]> {
+/** The keys of a type that match `pattern`, on every primary. */
+export async function scanAll(router: Router, pattern: string, type: 'hash' | 'string'): Promise<string[]> {
   try {
-    const found = await Promise.all((await router.allLinks()).map((link) => link.scan(pattern)));
+    const found = await Promise.all((await router.allLinks()).map((link) => link.scan(pattern, type)));
     return [...new Set(found.flat())];
   } catch (error) {
-    throw redact(error);
+    throw router.explain(error);
   }
 }
 
@@ -42,7 +45,7 @@ export class SingleRouter implements Router {
   linkFor(): Promise<Link> {
     if (this.closed) return Promise.reject(closedError());
     if (!this.link || this.link.failure) {
-      this.link = new Link(() => this.template.duplicate(singleUseOptions(this.settings.silenceMs)), this.settings);
+      this.link = new Link((options) => this.template.duplicate(options), this.settings);
     }
     return this.link.ready;
   }
@@ -54,6 +57,17 @@ export class SingleRouter implements Router {
   /** A new connection asks DNS or the sentinels again. */
   suspect(link: Link, cause: Error): void {
     link.fail(cause);
+  }
+
+  explain(thrown: unknown): Error {
+    const error = redact(thrown);
+    if (!/^(MOVED|CROSSSLOT) /.test(error.message)) return error;
+    return new Error('CROSSSLOT this server is a node of a Redis Cluster, so the back end needs an ioredis Cluster');
+  }
+
+  /** The driver's options hold the password. */
+  [inspect.custom](): string {
+    return '[Redis connections]';
   }
 
   close(): void {

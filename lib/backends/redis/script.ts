@@ -9,6 +9,7 @@ import { QUEUE_LUA } from './queue-lua.js';
 const SOURCE = String.raw`
 local call, format, match, sub = redis.call, string.format, string.match, string.sub
 local meta, process, channels = KEYS[1], ARGV[2], ARGV[3]
+if not meta then return 0 end
 local knownBorn, knownLongest, leaseText, server = match(ARGV[1], '(%d+) (%d+) (%d+) (%S+)')
 local lease = tonumber(leaseText)
 
@@ -87,7 +88,12 @@ local results = { (born ~= knownBorn or longest ~= knownLongest) and born .. ' '
 for i = 2, #KEYS do
   -- One key that holds somebody else's data must not stop the renewal of the others.
   local ok, result = pcall(run, KEYS[i], ARGV[i + 2])
-  results[i] = ok and result or '!' .. tostring(type(result) == 'table' and result.err or result)
+  if not ok then
+    result = '!' .. tostring(type(result) == 'table' and result.err or result)
+    -- A key cannot be made again while its slot moves. That is no fault of the key, so the whole call is to be repeated.
+    if match(result, 'non local key') then results.err = 'TRYAGAIN the slot is moving' end
+  end
+  results[i] = result
 end
 if lastToken then call('HSET', meta, 'token', lastToken) end
 return results

@@ -1,4 +1,5 @@
 import type { Redis } from 'ioredis';
+import { SCRIPT } from './script.js';
 
 /** What a server says about itself. */
 export interface ServerFacts {
@@ -32,12 +33,24 @@ export async function readFacts(client: Redis): Promise<ServerFacts> {
   ]);
   const runId = field(server, 'run_id');
   if (runId === undefined) return { identity: address, named: false, hasReplica: false };
+  if (field(replication, 'role') === 'slave') throw new Error('the server is a replica');
   return {
     // A promotion moves the old history's id into master_replid2.
     identity: `${runId.slice(0, 16)}-${field(replication, 'master_replid2')?.slice(0, 16) ?? ''}`,
     named: true,
     hasReplica: /^slave\d+:.*state=online/m.test(replication),
   };
+}
+
+/** Whether the server has the script in its cache, which a restart empties. */
+export async function knowsScript(client: Redis): Promise<boolean> {
+  try {
+    await client.evalsha(SCRIPT.sha, 0);
+    return true;
+  } catch (error) {
+    if (error instanceof Error && error.message.startsWith('NOSCRIPT')) return false;
+    throw error;
+  }
 }
 
 /** The server's eviction policy, if it is one that can drop a lock's key. */

@@ -2,7 +2,7 @@ import type { Claim, StoreContext } from '../../core/backend.js';
 import { isRefusal } from './clients.js';
 import { KeyClaims, type KeyHost, type Tracked } from './key-claims.js';
 import type { Link } from './link.js';
-import { errorOf, OPERATIONS, type Result } from './protocol.js';
+import { errorOf, isForeign, OPERATIONS, type Result } from './protocol.js';
 import { Shard, type Operation, type ShardListener, type ShardSettings } from './shard.js';
 
 /** A release that the store has not answered yet. */
@@ -15,6 +15,7 @@ interface Release {
 
 /** An operation that waits for a link or for its answer. */
 interface Request extends Operation {
+  readonly repeatable: boolean;
   sent: boolean;
   reject(cause: Error): void;
 }
@@ -66,16 +67,16 @@ export class ShardClaims implements KeyHost, ShardListener {
     for (const claims of this.keys.values()) claims.renew();
   }
 
-  /** Runs one operation that is not about a claim of ours, once: now, or after the next attempt to connect. */
-  ask(key: string, text: string): Promise<Result> {
+  /** Runs one operation that is not about a claim of ours: now, or after the next attempt to connect. */
+  ask(key: string, text: string, repeatable = true): Promise<Result> {
     return new Promise((resolve, reject) => {
       const done = (result: Result): void => {
         this.requests.delete(request);
-        const error = errorOf(result);
+        const error = errorOf(result, key);
         if (error) reject(error);
         else resolve(result);
       };
-      const request: Request = { key, text, done, reject, sent: false };
+      const request: Request = { key, text, done, reject, repeatable, sent: false };
       this.requests.add(request);
       if (this.shard.link) this.sendRequest(request);
     });
@@ -101,7 +102,7 @@ export class ShardClaims implements KeyHost, ShardListener {
 
   onRebirth(): void {
     this.context.warn(
-      'Redis was restarted, flushed or failed over, and may have lost locks. ' +
+      'Redis was restarted, flushed, resharded or failed over, and may have lost locks. ' +
         'None is granted until the leases from before have run out.',
     );
     this.forgetUnreplicated();
@@ -129,10 +130,10 @@ export class ShardClaims implements KeyHost, ShardListener {
     for (const release of this.releases) release.resolve();
   }
 
-  /** One that was sent is never repeated: a second eviction would hit the next holder. */
-  private rejectRequests(cause: Error, unsentToo: boolean): void {
+  /** An eviction that was sent is never repeated, since a second one would hit the next holder. */
+  private rejectRequests(cause: Error, all: boolean): void {
     for (const request of this.requests) {
-      if (!request.sent && !unsentToo) continue;
+      if (!all && (request.repeatable || !request.sent)) continue;
       this.requests.delete(request);
       request.reject(cause);
     }
@@ -156,7 +157,8 @@ export class ShardClaims implements KeyHost, ShardListener {
       key: claims.key,
       text: OPERATIONS.release(claim.id),
       done: (result) => {
-        if (result === 0 && first && token !== undefined) claim.drop('Redis no longer had it when it was released');
+        const gone = result === 0 || isForeign(result);
+        if (gone && first && token !== undefined) claim.drop('Redis no longer had it when it was released');
         this.releases.delete(release);
         release.resolve();
         if (this.releases.size === 0) this.onReleased?.();

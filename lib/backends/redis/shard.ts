@@ -1,4 +1,4 @@
-import { isRefusal, redact } from './clients.js';
+import { isRefusal } from './clients.js';
 import type { Link, LinkWatcher } from './link.js';
 import type { Result } from './protocol.js';
 import type { Router } from './router.js';
@@ -40,13 +40,17 @@ export class Shard implements LinkWatcher {
   link: Link | undefined;
   /** When the server last began afresh. Replies and pushes from an earlier life count for nothing. */
   born = '0';
+  /** Whether the server has answered on this link. Until then, `born` may be that of its predecessor. */
+  answered = false;
   private longestLease = '0';
   private header = '';
   private operations: Operation[] = [];
   /** Rises with each failure, so that late replies from before it are ignored. */
   private generation = 0;
   private failures = 0;
-  private hadReplica = false;
+  /** Set from a failure that may have been a fail-over or a restart, until the next answer. */
+  private mayHaveLost = false;
+  private lastLink: Link | undefined;
   /** Set where only the client can suspect a fail-over, until the server has been told. */
   private suspectsPromotion = false;
   private retry: NodeJS.Timeout | undefined;
@@ -73,15 +77,11 @@ export class Shard implements LinkWatcher {
     }
   }
 
-  /** Runs the script with no operation, which shows whether the server works and what it has been through. */
-  greet(): void {
-    this.run([]);
-  }
-
   onLinkDown(cause: Error): void {
     const { link } = this;
     link?.watchers.delete(this);
-    this.hadReplica ||= link?.replication.needed ?? false;
+    this.mayHaveLost ||= link?.replication.needed ?? false;
+    this.answered = false;
     this.link = undefined;
     this.operations = [];
     this.generation++;
@@ -102,15 +102,18 @@ export class Shard implements LinkWatcher {
       link = await this.settings.router.linkFor(this.metaKey);
       if (link.failure) throw link.failure;
     } catch (error) {
-      return this.onLinkDown(redact(error));
+      return this.onLinkDown(this.settings.router.explain(error));
     }
     if (this.closed) return;
     this.link = link;
     link.watchers.add(this);
-    this.suspectsPromotion = this.hadReplica && !link.facts.named;
+    this.mayHaveLost ||= link !== this.lastLink && link.forgotScript && this.born !== '0';
+    this.lastLink = link;
+    this.suspectsPromotion = this.mayHaveLost && !link.facts.named;
     this.writeHeader(link);
-    this.greet();
     this.listener.onReady();
+    // Any call shows what the server has been through. An empty one beside a failing one would reset the back-off.
+    if (this.operations.length === 0) this.run([]);
   }
 
   private writeHeader({ facts }: Link): void {
@@ -137,7 +140,7 @@ export class Shard implements LinkWatcher {
       },
       (error: unknown) => {
         if (generation !== this.generation) return;
-        const cause = redact(error);
+        const cause = this.settings.router.explain(error);
         this.onLinkDown(cause);
         this.settings.router.suspect(link, cause);
       },
@@ -148,7 +151,8 @@ export class Shard implements LinkWatcher {
     const [news] = results;
     const bornBefore = this.born;
     this.failures = 0;
-    this.hadReplica = false;
+    this.mayHaveLost = false;
+    this.answered = true;
     if (typeof news === 'string') {
       [this.born = '0', this.longestLease = '0'] = news.split(' ');
       this.writeHeader(link);

@@ -1,8 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { ClaimInfo, LockBackend, StoreContext } from '../../core/backend.js';
+import { LockBackendError } from '../../core/errors.js';
 import { SimpleLockBackend, type SimpleLock } from '../../core/simple-backend.js';
 import { checkOptionNames } from '../../core/values.js';
-import { readSource, redact, type RedisSource, type Template } from './clients.js';
+import { isRefusal, readSource, type RedisSource, type Template } from './clients.js';
 import { makeRouter } from './cluster-router.js';
 import { escapeGlob } from './layout.js';
 import { silenceMsOf, type Link } from './link.js';
@@ -16,32 +17,45 @@ export interface RedisSimpleBackendOptions {
   readonly prefix?: string;
 }
 
+/**
+ * The same scale as the fair back end's tokens, so that they keep rising when a key moves there. The counter is the last
+ * key. Redis lets a script that has begun to write go on when memory is full, hence the HDEL.
+ */
+const NEXT_TOKEN_LUA = `
+local counter, time = KEYS[#KEYS], redis.call('TIME')
+redis.call('HDEL', counter, '-')
+local last = tonumber(redis.call('HGET', counter, 'token') or 0)
+local token = string.format('%.0f', math.max(last + 1, time[1] * 1000000 + time[2]))
+redis.call('HSET', counter, 'token', token)
+return token`;
+
 /** The value is the owner, the server's time, and a description as JSON. */
-const TRY_LUA = `
+const SET_LUA = `
+if redis.call('EXISTS', KEYS[1]) == 1 then return false end
+redis.call('HDEL', KEYS[1], '-')
 local time = redis.call('TIME')
 local since = string.format('%.0f', time[1] * 1000 + time[2] / 1000)
-return redis.call('SET', KEYS[1], ARGV[1] .. ' ' .. since .. ' ' .. ARGV[3], 'NX', 'PX', ARGV[2])`;
+redis.call('SET', KEYS[1], ARGV[1] .. ' ' .. since .. ' ' .. ARGV[3], 'NX', 'PX', ARGV[2])`;
 
-const IF_OWNER_LUA = `
-if string.sub(redis.call('GET', KEYS[1]) or '', 1, #ARGV[1] + 1) ~= ARGV[1] .. ' ' then return 0 end`;
+/** A value that is not text belongs to somebody else, and must not look like an outage. */
+const READ_LUA = `
+local value = redis.pcall('GET', KEYS[1])
+if type(value) == 'table' then
+  if not string.find(value.err, 'WRONGTYPE') then return value end
+  value = ''
+end`;
+const IF_OWNER_LUA = `${READ_LUA} if string.sub(value or '', 1, #ARGV[1] + 1) ~= ARGV[1] .. ' ' then return 0 end`;
 const UNLOCK_LUA = `${IF_OWNER_LUA} return redis.call('DEL', KEYS[1])`;
 const RENEW_LUA = `${IF_OWNER_LUA} return redis.call('PEXPIRE', KEYS[1], ARGV[2])`;
 
-/** The same scale as the fair back end's tokens, so that they keep rising when a key moves there. */
-const TOKEN_LUA = `
-local time = redis.call('TIME')
-local last = tonumber(redis.call('HGET', KEYS[1], 'token') or 0)
-local token = string.format('%.0f', math.max(last + 1, time[1] * 1000000 + time[2]))
-redis.call('HSET', KEYS[1], 'token', token)
-return token`;
-
-/** Longer than any lock key may be, so that none can meet it. */
-const TOKEN_KEY = 'nestjs-lock:token'.padEnd(513, '.');
+/** Follows the prefix in the counter's key. No UTF-8 text has the byte FF, so no lock can meet it. */
+const COUNTER_NAME = Buffer.from('\xfflock-token', 'latin1');
 
 /** The classic Redis lock: `SET key owner NX PX`. */
 class RedisSimpleLock extends SimpleLockBackend {
   override readonly type = 'redis-simple';
   private readonly router: Router;
+  private readonly counter: Buffer;
 
   constructor(
     template: Template,
@@ -49,6 +63,7 @@ class RedisSimpleLock extends SimpleLockBackend {
     context: StoreContext,
   ) {
     super();
+    this.counter = Buffer.concat([Buffer.from(prefix), COUNTER_NAME]);
     this.router = makeRouter(template, {
       channel: undefined,
       silenceMs: silenceMsOf(context),
@@ -58,11 +73,17 @@ class RedisSimpleLock extends SimpleLockBackend {
     });
   }
 
-  async tryLock({ key, owner, leaseMs, process, label }: SimpleLock): Promise<bigint | undefined> {
-    const description = JSON.stringify({ host: process.host, pid: process.pid, label });
-    if ((await this.eval(TRY_LUA, key, owner, String(leaseMs), description)) === null) return undefined;
-    // A call of its own, as the counter has another slot on a Cluster. If the lease ends first, the token goes unused.
-    return BigInt((await this.eval(TOKEN_LUA, TOKEN_KEY)) as string);
+  async tryLock(lock: SimpleLock): Promise<bigint | undefined> {
+    const { key, owner, leaseMs, process, label } = lock;
+    const args = [owner, String(leaseMs), JSON.stringify({ host: process.host, pid: process.pid, label })];
+    if (!this.router.sharded) {
+      const token = await this.run(SET_LUA + NEXT_TOKEN_LUA, [this.prefix + key, this.counter], args);
+      return token === null ? undefined : BigInt(token as string);
+    }
+    if ((await this.eval(`${SET_LUA} return 1`, key, ...args)) === null) return undefined;
+    // The counter has another slot. Its token is below the next holder's only if we still held the lock after it.
+    const token = await this.run(NEXT_TOKEN_LUA, [this.counter], []);
+    return (await this.renew(lock)) ? BigInt(token as string) : undefined;
   }
 
   /** Other libraries announce no release, so there is nothing to listen to. */
@@ -79,7 +100,7 @@ class RedisSimpleLock extends SimpleLockBackend {
   }
 
   override async holderOf(key: string): Promise<Omit<ClaimInfo, 'mode'> | undefined> {
-    const value = (await this.eval("return redis.call('GET', KEYS[1])", key)) as string | null;
+    const value = (await this.eval(`${READ_LUA} return value`, key)) as string | null;
     if (value === null) return undefined;
     const [, since, description] = /^\S+ (\d+) (\{"host".*\})$/s.exec(value) ?? [];
     if (description === undefined)
@@ -93,12 +114,12 @@ class RedisSimpleLock extends SimpleLockBackend {
   }
 
   override async listKeys(start: string): Promise<string[]> {
-    const names = await scanAll(this.router, `${escapeGlob(this.prefix + start)}*`);
-    return names.map((name) => name.slice(this.prefix.length)).filter((key) => key !== TOKEN_KEY);
+    const names = await scanAll(this.router, `${escapeGlob(this.prefix + start)}*`, 'string');
+    return names.map((name) => name.slice(this.prefix.length));
   }
 
   override async ping(): Promise<void> {
-    await this.eval("return redis.call('HDEL', KEYS[1], '-')", TOKEN_KEY);
+    await this.run("return redis.call('HDEL', KEYS[1], '-')", [this.counter], []);
   }
 
   override close(): Promise<void> {
@@ -106,15 +127,19 @@ class RedisSimpleLock extends SimpleLockBackend {
     return Promise.resolve();
   }
 
-  private async eval(source: string, key: string, ...args: string[]): Promise<unknown> {
+  private eval(source: string, key: string, ...args: string[]): Promise<unknown> {
+    return this.run(source, [this.prefix + key], args);
+  }
+
+  private async run(source: string, keys: [string | Buffer, ...Buffer[]], args: string[]): Promise<unknown> {
     let link: Link | undefined;
     try {
-      link = await this.router.linkFor(this.prefix + key);
-      return await link.eval(source, this.prefix + key, ...args);
+      link = await this.router.linkFor(keys[0]);
+      return await link.eval(source, keys, args);
     } catch (error) {
-      const cause = redact(error);
+      const cause = this.router.explain(error);
       if (link) this.router.suspect(link, cause);
-      throw cause;
+      throw isRefusal(cause) ? new LockBackendError(cause.message) : cause;
     }
   }
 }

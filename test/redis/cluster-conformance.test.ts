@@ -1,0 +1,9 @@
+import { describeStore } from '../conformance/describe-store.js';
+import { startRedisCluster } from '../support/servers/redis-cluster.js';
+import { runningCluster } from './stores.js';
+
+describeStore({
+  name: 'Redis Cluster, with a keyPrefix',
+  needs: ['redis-server'],
+  start: async () => runningCluster(await startRedisCluster({ downAfterMs: 60_000 }), { keyPrefix: 'app:' }),
+});
