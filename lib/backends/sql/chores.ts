@@ -16,9 +16,9 @@ interface Release {
 const MARK_AFTER_MS = 25;
 
 /** As many of `items` as fit in a round. */
-export function first<T>(items: Iterable<T>): T[] {
+export function first<T>(items: Iterable<T>, count = ROUND_SIZE): T[] {
   const taken: T[] = [];
-  for (const item of items) if (taken.push(item) === ROUND_SIZE) break;
+  for (const item of items) if (taken.push(item) === count) break;
   return taken;
 }
 

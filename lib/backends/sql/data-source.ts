@@ -13,10 +13,16 @@ const DATABASES = new Map<unknown, (dataSource: DataSource) => Database>([
 ]);
 
 function unsupported(type: unknown): LockUsageError {
+  const shown = typeof type === 'string' && /^[\w-]*$/.test(type) ? describeValue(type) : describeSource(type);
   return new LockUsageError(
-    `Locks do not support the TypeORM database type ${describeValue(type)}. ` +
+    `Locks do not support the TypeORM database type ${shown}. ` +
       `Expected one of: ${[...DATABASES.keys()].join(', ')}.`,
   );
+}
+
+/** What was given in place of a `DataSource`. Text is not quoted, since it is most likely a URL with a password. */
+export function describeSource(value: unknown): string {
+  return typeof value === 'string' ? 'a string' : describeValue(value);
 }
 
 /** Tests TypeORM's own brand, since `instanceof` fails when two copies of TypeORM are installed. */
@@ -29,7 +35,7 @@ export function toDataSource(source: unknown): DataSource {
   if (isTypeorm(source, 'DataSource')) return source as DataSource;
   if (typeof source !== 'object' || source === null || !('type' in source)) {
     throw new LockUsageError(
-      `typeormBackend() was given ${describeValue(source)}. ` +
+      `typeormBackend() was given ${describeSource(source)}. ` +
         "Expected a TypeORM DataSource, or its options, such as { type: 'postgres', url }.",
     );
   }

@@ -4,6 +4,9 @@ import { LocalQueue, type OwnClaim } from './local-queue.js';
 import { ROUND_SIZE, type Answer, type Round } from './round.js';
 import { queueName, type ClaimRow } from './rows.js';
 
+/** Each is a statement of its own. Fewer than of the rest, so that a burst of new claims delays no renewal. */
+const INSERTS_PER_ROUND = 100;
+
 const EXPIRED = 'its lease ran out in the database before it was renewed';
 
 /** This process's claims: what the database must be told and asked about them, and what its answers mean. No I/O. */
@@ -79,7 +82,7 @@ export class Ledger {
       for (const own of this.stored) this.unrenewed.add(own);
       this.renewAtMonoMs = this.stored.size > 0 ? nowMonoMs + this.context.renewEveryMs : Infinity;
     }
-    const enqueued = first(this.unsent);
+    const enqueued = first(this.unsent, INSERTS_PER_ROUND);
     for (const own of enqueued) own.sent = true;
     const due = [...this.awaited].filter((queue) => queue.isDue(nowMonoMs));
     due.sort((a, b) => a.pollAtMonoMs - b.pollAtMonoMs);

@@ -91,7 +91,7 @@ export class Link {
 
   async #send(script: Script): Promise<Row[][]> {
     if (this.#closed) throw new LinkError('The back end is closed.', 'refused');
-    // Two quick tries fit in a lease. If both time out, the database may be slow and not silent, and needs longer.
+    // After two timeouts in a row the database may be slow and not silent, and need longer.
     const timeoutMs = this.#timeoutMs * Math.min(Math.max(this.#silences, 1), 4);
     try {
       let connection = this.#connection;

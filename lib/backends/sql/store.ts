@@ -9,6 +9,11 @@ import { countHolders, toClaimInfo, toClaimRow, toTarget } from './rows.js';
 import { Statements } from './statements.js';
 import { createClaimTables, type Tables } from './tables.js';
 
+/**
+ * The share of a lease for which a round trip may go unanswered. It outlasts a blip of a third of a lease, and still
+ * leaves a renewal the time to reconnect.
+ */
+const TIMEOUT_SHARE = 0.4;
 const CLOSE_WAIT_MS = 1000;
 const FIRST_RETRY_MS = 10;
 const LONGEST_RETRY_MS = 500;
@@ -35,7 +40,7 @@ export class SqlStore implements LockStore {
     pollIntervalMs: number,
     private readonly context: StoreContext,
   ) {
-    this.link = new Link(database, createClaimTables(database.dialect, tables), context.renewEveryMs);
+    this.link = new Link(database, createClaimTables(database.dialect, tables), context.leaseMs * TIMEOUT_SHARE);
     this.sql = new Statements(database.dialect, tables, context);
     this.ledger = new Ledger(context, pollIntervalMs);
     if (database.warning) context.warn(database.warning);
@@ -102,7 +107,7 @@ export class SqlStore implements LockStore {
     });
     // A database that only reads, such as a replica, has not recovered. The next round will tell.
     if (this.failures === 0) this.context.reportRecovery();
-    this.probing ||= this.ledger.chores.sweepDue;
+    this.probing ||= this.failures > 0 || this.ledger.chores.sweepDue;
     this.schedule();
     return rows;
   }
@@ -152,7 +157,8 @@ export class SqlStore implements LockStore {
   }
 
   private backOff(cause: Error, failure: LinkError['failure']): void {
-    this.probing = true;
+    // A wrong password is tried again only for a caller, since a stream of failed logins can lock an account.
+    this.probing = failure !== 'refused';
     // A deadlock, or a connection that the server closed while it was idle, is no outage.
     if (this.failures++ === 0 && failure === 'broken') return;
     this.context.reportOutage(cause);

@@ -4,7 +4,7 @@ import { describeValue, LockLostError, LockUsageError, quote, toError } from '..
 import type { Lock } from '../../../core/lock.js';
 import { currentLock } from '../../../core/scope.js';
 import { checkOptionNames } from '../../../core/values.js';
-import { databaseOf, isTypeorm } from '../data-source.js';
+import { databaseOf, describeSource, isTypeorm } from '../data-source.js';
 import type { Database } from '../database.js';
 import { parsePrefix, tablesOf, type Tables } from '../tables.js';
 import { Fence, lossOf } from './fence.js';
@@ -80,7 +80,7 @@ function checkSource(source: DataSource | EntityManager): DataSource {
   const dataSource = isTypeorm(source, 'EntityManager') ? (source as EntityManager).connection : (source as DataSource);
   if (!isTypeorm(dataSource, 'DataSource')) {
     throw new LockUsageError(
-      `fencedTransaction() was given ${describeValue(source)}. Expected a TypeORM DataSource or EntityManager.`,
+      `fencedTransaction() was given ${describeSource(source)}. Expected a TypeORM DataSource or EntityManager.`,
     );
   }
   if (dataSource.isInitialized) return dataSource;
@@ -103,7 +103,7 @@ async function runInOwn<T>(call: Call<T>): Promise<Awaited<T>> {
   const { dataSource, database, lock, options } = call;
   const turnstile = turnstileOf(call);
   const runner = turnstile ? await turnstile.enter() : dataSource.createQueryRunner('master');
-  const fence = new Fence(runner, database, leaseOf(lock), false, () => turnstile?.leave());
+  const fence = new Fence(runner, database, lock.leaseMs, false, () => turnstile?.leave());
   fenceOfRunner.set(runner, fence);
   // Under MySQL's own default, a nested call would read a snapshot from before it had its lock.
   const level = options.isolationLevel ?? (dataSource.options as FencedTransactionOptions).isolationLevel;
@@ -123,10 +123,6 @@ async function runInOwn<T>(call: Call<T>): Promise<Awaited<T>> {
   }
 }
 
-function leaseOf(lock: Lock): number {
-  return (lock as { leaseMs?: number }).leaseMs ?? 10_000;
-}
-
 function runFenced<T>(call: Call<T>, given: QueryRunner | undefined): Promise<Awaited<T>> {
   const { dataSource, database, lock } = call;
   if (given?.isTransactionActive) {
@@ -134,7 +130,7 @@ function runFenced<T>(call: Call<T>, given: QueryRunner | undefined): Promise<Aw
     if (!fence) {
       // The turnstile wraps the runner for good, so it must come before the fence, which unwraps it again.
       turnstileOf(call);
-      fenceOfRunner.set(given, (fence = new Fence(given, database, leaseOf(lock), true)));
+      fenceOfRunner.set(given, (fence = new Fence(given, database, lock.leaseMs, true)));
       borrowedBy.set(lock, { dataSource, fence, running: false });
     }
     return runIn(fence, call);

@@ -1,0 +1,158 @@
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
+import { Logger } from '@nestjs/common';
+import { LockBackendError } from 'nestjs-distributed-lock';
+import { fencedTransaction } from 'nestjs-distributed-lock/typeorm';
+import { describe, expect, it } from 'vitest';
+import { Account, balanceOf, deposit, failureOf, gate, startScene } from './scene.js';
+
+Logger.overrideLogger(false);
+
+describe.concurrent.each([
+  { mode: 'WAL', extra: {} },
+  { mode: 'a rollback journal', extra: { enableWAL: false } },
+  { mode: 'memory', extra: { database: ':memory:' } },
+])("fencedTransaction on SQLite's shared connection, with $mode", ({ extra }) => {
+  it('keeps concurrent calls apart, so that a rollback undoes only its own', async () => {
+    await using scene = await startScene('sqlite');
+    const bank = await scene.openBank(extra);
+    const locks = scene.start(bank);
+
+    await Promise.allSettled(
+      Array.from({ length: 40 }, (_, i) =>
+        locks.withLock(`k${i}`, () =>
+          fencedTransaction(bank, async (tx) => {
+            await tx.insert(Account, { id: 100 + i, balance: 0 });
+            await nextTurn();
+            await deposit(tx, 1);
+            if (i % 2 === 1) throw new Error('undo');
+          }),
+        ),
+      ),
+    );
+
+    expect([await balanceOf(bank), await bank.manager.count(Account)]).toEqual([20, 22]);
+  });
+
+  it("neither undoes strangers' writes nor shows them its own", async () => {
+    await using scene = await startScene('sqlite');
+    const bank = await scene.openBank(extra);
+    await using lock = await scene.start(bank).acquire('a');
+    const [wrote, end] = [gate(), gate()];
+    const fenced = failureOf(
+      fencedTransaction(bank, lock, async (tx) => {
+        await deposit(tx, 1);
+        wrote.open();
+        await end.opened;
+        throw new Error('undo');
+      }),
+    );
+    await wrote.opened;
+
+    const strangers = Promise.all([
+      balanceOf(bank),
+      bank.query('INSERT INTO account VALUES (3, 0)'),
+      bank.manager.save(Account, { id: 4, balance: 0 }),
+      bank.transaction((tx) => tx.insert(Account, { id: 5, balance: 0 })),
+      bank.transaction((tx) => tx.insert(Account, { id: 6, balance: 0 })),
+    ]);
+    await nextTurn();
+    end.open();
+
+    expect(await fenced).toMatchObject({ message: 'undo' });
+    expect((await strangers)[0]).toBe(0);
+    expect([await balanceOf(bank), await bank.manager.count(Account)]).toEqual([0, 6]);
+  });
+
+  it("waits for a stranger's open transaction, and is not undone with it", async () => {
+    await using scene = await startScene('sqlite');
+    const bank = await scene.openBank(extra);
+    await using lock = await scene.start(bank).acquire('a');
+    const stranger = bank.createQueryRunner();
+    await stranger.startTransaction();
+
+    const fenced = fencedTransaction(bank, lock, (tx) => deposit(tx, 1));
+    await sleep(50);
+    await deposit(stranger.manager, 100);
+    await stranger.rollbackTransaction();
+    await fenced;
+
+    expect(await balanceOf(bank)).toBe(1);
+  });
+
+  it('takes in the work that uses a repository and not the manager', async () => {
+    await using scene = await startScene('sqlite');
+    const bank = await scene.openBank(extra);
+    await using lock = await scene.start(bank).acquire('a');
+
+    const fenced = fencedTransaction(bank, lock, async () => {
+      await bank.getRepository(Account).save({ id: 1, balance: 5 });
+      throw new Error(`saw ${await balanceOf(bank)}`);
+    });
+
+    await expect(fenced).rejects.toThrow('saw 5');
+    expect(await balanceOf(bank)).toBe(0);
+  });
+});
+
+// Each of these would fail, or hang for the whole busy timeout, if the wait took the event loop with it.
+describe.concurrent('a busy SQLite file leaves the event loop free', () => {
+  it('while a fenced transaction waits for a writer', async () => {
+    await using scene = await startScene('sqlite');
+    const bank = await scene.openBank({ timeout: 120_000 });
+    await using lock = await scene.start().acquire('a');
+    const other = await scene.open();
+    await other.query('BEGIN IMMEDIATE');
+
+    const fenced = fencedTransaction(bank, lock, (tx) => deposit(tx, 1));
+    await sleep(100);
+    await other.query('UPDATE account SET balance = 10');
+    await other.query('COMMIT');
+    await fenced;
+
+    expect(await balanceOf(bank)).toBe(11);
+  });
+
+  it('while its commit waits for a reader', async () => {
+    await using scene = await startScene('sqlite');
+    const bank = await scene.openBank({ enableWAL: false, timeout: 120_000 });
+    await using lock = await scene.start().acquire('a');
+    const other = await scene.open({ enableWAL: false });
+    await other.query('BEGIN');
+    await balanceOf(other);
+
+    const worked = gate();
+    const fenced = fencedTransaction(bank, lock, (tx) => deposit(tx, 1).then(worked.open));
+    await worked.opened;
+    await sleep(100);
+    await other.query('COMMIT');
+    await fenced;
+
+    expect(await balanceOf(other)).toBe(1);
+  });
+
+  it('while a claim waits for the file of claims', async () => {
+    await using scene = await startScene('sqlite');
+    const locks = scene.start({ ...scene.options, timeout: 120_000 });
+    await locks.ping();
+    const other = await scene.openClaims();
+    await other.query('BEGIN IMMEDIATE');
+
+    await expect(locks.acquire('a', { wait: 200 })).rejects.toThrow(LockBackendError);
+    await other.query('COMMIT');
+
+    expect(await locks.withLock('a', () => 'held')).toBe('held');
+  });
+
+  it("and the wait ends after the DataSource's timeout", async () => {
+    await using scene = await startScene('sqlite');
+    const bank = await scene.openBank({ timeout: 200 });
+    await using lock = await scene.start().acquire('a');
+    const other = await scene.open();
+    await other.query('BEGIN IMMEDIATE');
+
+    await expect(fencedTransaction(bank, lock, () => 1)).rejects.toThrow(/over 200 ms by another connection/);
+    await other.query('COMMIT');
+
+    expect(await fencedTransaction(bank, lock, () => 1)).toBe(1);
+  });
+});

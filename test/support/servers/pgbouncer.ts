@@ -1,0 +1,34 @@
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { demand } from '../needs.js';
+import { LOOPBACK } from '../ports.js';
+import { type ManagedServer, startServer } from './managed.js';
+
+/** Starts PgBouncer in transaction mode, with `poolSize` connections to the database at the URL `postgresUrl`. */
+export async function startPgBouncer(postgresUrl: string, poolSize = 2): Promise<ManagedServer> {
+  demand('pgbouncer');
+  const { hostname, port, username, password, pathname } = new URL(postgresUrl);
+  const login = `user=${decodeURIComponent(username)}${password ? ` password=${decodeURIComponent(password)}` : ''}`;
+  return await startServer({
+    name: 'pgbouncer',
+    unprivileged: true,
+    url: (server) => `postgres://${username}@${LOOPBACK}:${server.port}/pooled`,
+    prepare(server) {
+      const lines = [
+        '[databases]',
+        `pooled = host=${hostname} port=${port || 5432} dbname=${pathname.slice(1)} ${login}`,
+        '[pgbouncer]',
+        `listen_addr = ${LOOPBACK}`,
+        `listen_port = ${server.port}`,
+        'unix_socket_dir =',
+        'auth_type = any',
+        'pool_mode = transaction',
+        `default_pool_size = ${poolSize}`,
+        // Successive transactions of one client then really do land on different sessions.
+        'server_round_robin = 1',
+      ];
+      writeFileSync(join(server.dir, 'pgbouncer.ini'), `${lines.join('\n')}\n`, { mode: 0o644 });
+    },
+    command: () => ['pgbouncer', 'pgbouncer.ini'],
+  });
+}
