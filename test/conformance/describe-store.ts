@@ -34,7 +34,9 @@ export function describeStore(store: Store, more?: (fixture: ConformanceFixture)
 
     describeSuite(fixture);
     // After the suite and not beside it: a process that starts takes the CPU that renewals need.
-    describe('processes', () => describe.concurrent('of their own', () => registerCases(fixture, processCases)));
+    describe('real', () => {
+      describe.concurrent('processes', () => registerCases(fixture, processCases));
+    });
     more?.(fixture);
   });
 }

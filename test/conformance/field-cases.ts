@@ -127,5 +127,7 @@ export function describeFieldCases(fixture: ConformanceFixture): void {
 /** Registers the field cases, with those that measure the heap of a child process. */
 export function describeFieldAndHeapCases(fixture: ConformanceFixture): void {
   describeFieldCases(fixture);
-  describe('heap', () => registerCases(fixture, heapCases));
+  describe('heap', () => {
+    describe.concurrent('of a child', () => registerCases(fixture, heapCases));
+  });
 }

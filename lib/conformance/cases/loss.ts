@@ -8,7 +8,7 @@ function knowsFirst(fault: 'cut' | 'silence'): CaseDefinition {
   const needs = [fault === 'cut' ? 'partition' : fault] as const;
   return check(`tells a holder of its loss before another enters, after a ${fault}`, needs, async (scene) => {
     const [a, b] = await scene.pair({ lease: scene.leaseMs });
-    const stale = await a.acquire('k');
+    const [stale, { signal }] = await Promise.all([a.acquire('k'), a.acquire('unasked')]);
     const enter = async (): Promise<Lock> => {
       const lock = await b.acquire('k');
       assert.throws(() => stale.assertHeld(), LockLostError);
@@ -17,9 +17,9 @@ function knowsFirst(fault: 'cut' | 'silence'): CaseDefinition {
     const waiter = await b.queueCall('k', enter);
     await a.inject(fault);
 
-    // Nothing here asks the lock, so only the holder's own timer can have aborted the signal.
-    await until('the signal aborts', () => stale.signal.aborted, scene.leaseMs + scene.slackMs);
-    assert.ok(stale.signal.reason instanceof LockLostError);
+    // Nothing asks the second lock whether it is held, so only the holder's own timer can abort its signal.
+    await until('the signal aborts', () => signal.aborted, scene.leaseMs + scene.slackMs);
+    assert.ok(signal.reason instanceof LockLostError);
     const successor = await waiter.outcome();
 
     await a.reconnect();
