@@ -11,6 +11,6 @@ export function zookeeperBackend(
   servers: string | readonly string[],
   options: ZooKeeperBackendOptions = {},
 ): LockBackend {
-  const settings = parseSettings('zookeeperBackend()', servers, options);
+  const settings = parseSettings('zookeeperBackend()', servers, options, '/locks');
   return { type: 'zookeeper', open: (context) => new ZooKeeperStore(settings, context) };
 }

@@ -1,7 +1,7 @@
 import { ACL, type Exception, Id, type Stat } from 'node-zookeeper-client';
 import { reasonOf, refusal, ZooKeeperError } from './error.js';
-import type { Server, Settings } from './settings.js';
-import { Opcode, type SessionKey, Wire } from './wire.js';
+import type { Server, SessionKey, Settings } from './settings.js';
+import { Opcode, Wire } from './wire.js';
 
 /** ZooKeeper's create flags. The first two can be added up. */
 export const Flags = { persistent: 0, ephemeral: 1, sequential: 2, container: 4 } as const;
@@ -120,6 +120,22 @@ export class Connection {
   /** Gives `undefined` if there was no such node. */
   remove(path: string, version = -1): Promise<true | undefined> {
     return this.request(path, (done) => this.#wire.client.remove(path, version, (error) => done(error, true)));
+  }
+
+  /** Removes a node if another node, the guard, has this version. Rejects with BAD_VERSION if not. */
+  removeIf(path: string, guard: string, version: number): Promise<true | undefined> {
+    return this.request(path, (done) => {
+      const transaction = this.#wire.transactionIf(guard, version).remove(path);
+      transaction.commit((error) => done(error, true));
+    });
+  }
+
+  /** Removes a node, and in the same step raises the guard's version by writing this data to it. */
+  removeAndSet(path: string, guard: string, data: Buffer): Promise<true | undefined> {
+    return this.request(path, (done) => {
+      const transaction = this.#wire.client.transaction().remove(path).setData(guard, data);
+      transaction.commit((error) => done(error, true));
+    });
   }
 
   /** A watch set here stays on a missing node too, until that is made. */

@@ -1,10 +1,17 @@
+import { EVICTED } from '../../core/backend.js';
 import type { Session } from './session.js';
+
+/** Why a holder whose node has gone lost its lock. The store cannot tell the one from the other. */
+export const DELETED = `${EVICTED}, or its node was deleted`;
+/** Why the claims of an expired session are dropped. */
+export const EXPIRED = 'its ZooKeeper session expired';
 
 /** A hold that is shorter than this costs no watch. A longer one is watched before twice this has passed. */
 const WATCH_AFTER_MS = 25;
 
 interface Holder {
   readonly path: string;
+  readonly czxid: bigint;
   readonly onGone: () => void;
   readonly sinceMonoMs: number;
   stopListening?: () => void;
@@ -21,8 +28,8 @@ export class HolderWatch {
   }
 
   /** Returns the way to stop. The server's watch ends with the node. */
-  add(path: string, onGone: () => void): () => void {
-    const holder: Holder = { path, onGone, sinceMonoMs: performance.now() };
+  add(path: string, czxid: bigint, onGone: () => void): () => void {
+    const holder: Holder = { path, czxid, onGone, sinceMonoMs: performance.now() };
     this.holders.add(holder);
     this.schedule(holder);
     return () => {
@@ -55,7 +62,7 @@ export class HolderWatch {
     holder.stopListening ??= this.session.listen(holder.path, () => this.watch(holder));
     this.session.connection?.get(holder.path, true).then(
       (node) => {
-        if (!node && this.holders.has(holder)) holder.onGone();
+        if (node?.czxid !== holder.czxid && this.holders.has(holder)) holder.onGone();
       },
       // The next connection watches every holder again. A server that refuses the read is only asked again then.
       () => undefined,

@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import type { Claim, LockMode, Owner } from '../../core/backend.js';
+import type { LockMode } from '../../core/backend.js';
 
 // The stored format, which is Apache Curator's. docs/zookeeper.md describes it.
 
@@ -37,6 +37,8 @@ export interface NodeOwner {
   readonly pid?: number;
   readonly label?: string;
   readonly permits?: number;
+  /** Tells apart the successive nodes at one path of the simple back end. */
+  readonly attempt?: string;
 }
 
 /** A key as one path segment: every UTF-8 byte but ASCII letters, digits and `:._-` becomes `%XX`. */
@@ -86,22 +88,22 @@ export function mayDowngrade(node: QueueNode): boolean {
 }
 
 /** The data of a claim's nodes. */
-export function encodeOwner({ host, pid }: Owner, claim: Pick<Claim, 'label' | 'mode' | 'permits'>): Buffer {
-  const permits = claim.mode === 'semaphore' ? claim.permits : undefined;
-  return Buffer.from(JSON.stringify({ host, pid, label: claim.label, permits }));
+export function encodeOwner({ host, pid, label, permits, attempt }: NodeOwner): Buffer {
+  return Buffer.from(JSON.stringify({ host, pid, label, permits, attempt }));
 }
 
 /** Reads a node's data. Curator's is plain text: an IP address, or a participant's id. */
 export function decodeOwner(data: Buffer): NodeOwner {
   const text = data.toString();
   try {
-    const { host, pid, label, permits } = JSON.parse(text) as Record<string, unknown>;
+    const { host, pid, label, permits, attempt } = JSON.parse(text) as Record<string, unknown>;
     if (typeof host !== 'string' || typeof pid !== 'number') return { host: text };
     return {
       host,
       pid,
       label: typeof label === 'string' ? label : undefined,
       permits: typeof permits === 'number' ? permits : undefined,
+      attempt: typeof attempt === 'string' ? attempt : undefined,
     };
   } catch {
     return { host: text };

@@ -2,8 +2,7 @@ import type { StoreContext } from '../../core/backend.js';
 import { Connection } from './connection.js';
 import { hasReason, ZooKeeperError } from './error.js';
 import { LeaseProof } from './lease-proof.js';
-import type { Server, Settings } from './settings.js';
-import type { SessionKey } from './wire.js';
+import type { Server, SessionKey, Settings } from './settings.js';
 
 /** A part of the back end that follows the session. */
 export interface SessionObserver {
@@ -89,6 +88,13 @@ export class Session {
     const outcome = this.connection ?? (await new Promise<Connection | Error>((settle) => this.awaiting.add(settle)));
     if (outcome instanceof Error) throw outcome;
     return outcome;
+  }
+
+  /** The connection, once its server is up to date. A follower answers reads even when it lags or is cut off. */
+  async reachLeader(): Promise<Connection> {
+    const connection = await this.reach();
+    await connection.passThroughLeader();
+    return connection;
   }
 
   /** Notes that a write, sent on this connection at this time, has succeeded. */

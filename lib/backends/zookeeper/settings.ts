@@ -11,7 +11,7 @@ export interface ZooKeeperAclEntry {
   readonly permissions: string;
 }
 
-/** The options of `zookeeperBackend` and `zookeeperSimpleBackend`. */
+/** The options of `zookeeperBackend`. */
 export interface ZooKeeperBackendOptions {
   /** The node under which the locks live. Default: `'/locks'`. */
   readonly root?: string;
@@ -27,6 +27,12 @@ export interface ZooKeeperBackendOptions {
 export interface Server {
   readonly host: string;
   readonly port: number;
+}
+
+/** What lets a new connection carry on an earlier one's session. */
+export interface SessionKey {
+  readonly sessionId: Buffer;
+  readonly sessionPassword: Buffer;
 }
 
 /** The checked options. They hold the password, so keep them in a `#private` field or a closure. */
@@ -50,9 +56,14 @@ export interface RetryPolicy {
 const PERMISSIONS = 'rwcda';
 
 /** Checks what the user gave the function `what`, or throws a `LockUsageError`. */
-export function parseSettings(what: string, servers: unknown, options: ZooKeeperBackendOptions): Settings {
+export function parseSettings(
+  what: string,
+  servers: unknown,
+  options: ZooKeeperBackendOptions,
+  defaultRoot: string,
+): Settings {
   checkOptionNames(what, options, ['root', 'auth', 'acl', 'retry']);
-  const { root = '/locks', auth, acl = auth === undefined ? 'open' : 'creator', retry = {} } = options;
+  const { root = defaultRoot, auth, acl = auth === undefined ? 'open' : 'creator', retry = {} } = options;
   checkOptionNames('"retry"', retry, ['baseDelay', 'maxRetries']);
   if (acl === 'creator' && auth === undefined) {
     throw new LockUsageError(`The option "acl" is 'creator', which needs the option "auth" to say who that is.`);
@@ -80,7 +91,7 @@ function parseConnectString(what: string, value: unknown): Pick<Settings, 'serve
       `The servers of ${what} are ${String(text).includes('@') ? 'text with an "@"' : describeValue(value)}. ` +
         `Expected text such as 'zk1:2181,zk2:2181' or 'zk1:2181/chroot', with credentials in the option "auth".`,
     );
-  if (typeof text !== 'string' || text.includes('://')) throw invalid();
+  if (typeof text !== 'string' || /:\/\/|@/.test(text)) throw invalid();
   const slash = text.includes('/') ? text.indexOf('/') : text.length;
   const hosts = text.slice(0, slash).split(',');
   const servers = hosts

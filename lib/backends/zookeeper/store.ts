@@ -1,6 +1,5 @@
 import type { Claim, LockState, LockStore, LockTarget, StoreContext } from '../../core/backend.js';
-import type { Connection } from './connection.js';
-import { HolderWatch } from './holder-watch.js';
+import { EXPIRED, HolderWatch } from './holder-watch.js';
 import { encodeKey } from './layout.js';
 import { LockQueue } from './lock-queue.js';
 import { OwnNodes } from './own-nodes.js';
@@ -52,7 +51,7 @@ export class ZooKeeperStore implements LockStore {
         containers.sweep(connection, (keyPath) => lock.has(keyPath) || semaphore.has(keyPath));
       },
       // Those without a node go too, so that all queue again in their old order.
-      expired: () => [...this.tickets.values()].forEach((ticket) => ticket.drop('its ZooKeeper session expired')),
+      expired: () => [...this.tickets.values()].forEach((ticket) => ticket.drop(EXPIRED)),
       needsLease: () => this.tickets.size > 0,
       closing: () => this.finishReleases(),
     });
@@ -86,7 +85,7 @@ export class ZooKeeperStore implements LockStore {
   }
 
   async inspect(target: LockTarget, withWaiters: boolean): Promise<LockState> {
-    const connection = await this.upToDate();
+    const connection = await this.session.reachLeader();
     const { holders, waiters } = await survey(connection, this.pathOf(target), target.kind);
     return {
       holders: await describe(connection, holders),
@@ -95,17 +94,17 @@ export class ZooKeeperStore implements LockStore {
   }
 
   async evict(target: LockTarget): Promise<void> {
-    const connection = await this.upToDate();
+    const connection = await this.session.reachLeader();
     const { holders } = await survey(connection, this.pathOf(target), target.kind);
     await inBatches(holders, ({ path }) => connection.remove(path));
   }
 
   async list(prefix: string): Promise<LockTarget[]> {
-    return listTargets(await this.upToDate(), this.root, prefix);
+    return listTargets(await this.session.reachLeader(), this.root, prefix);
   }
 
   async ping(): Promise<void> {
-    await this.upToDate();
+    await this.session.reachLeader();
   }
 
   async close(): Promise<void> {
@@ -113,13 +112,6 @@ export class ZooKeeperStore implements LockStore {
     await this.session.close(() => this.tickets.size === 0);
     this.office.holders.close();
     for (const { queue } of [...this.lanes.lock.values(), ...this.lanes.semaphore.values()]) queue.close();
-  }
-
-  /** A follower answers reads by itself, even when it lags or has been cut off. */
-  private async upToDate(): Promise<Connection> {
-    const connection = await this.session.reach();
-    await connection.passThroughLeader();
-    return connection;
   }
 
   private async finishReleases(): Promise<void> {

@@ -1,12 +1,9 @@
-import { type Claim, EVICTED } from '../../core/backend.js';
-import type { HolderWatch } from './holder-watch.js';
+import type { Claim } from '../../core/backend.js';
+import { DELETED, type HolderWatch } from './holder-watch.js';
 import { encodeOwner, MARKERS } from './layout.js';
 import type { Contender } from './line.js';
 import { type OwnNode, pathOf } from './own-nodes.js';
 import type { Site } from './routine.js';
-
-/** The store cannot tell the one from the other. */
-const DELETED = `${EVICTED}, or its node was deleted`;
 
 /** The claims of this process on one lock or one semaphore. */
 export interface Queue {
@@ -45,7 +42,8 @@ export class Ticket implements Contender {
     readonly claim: Claim,
   ) {
     this.marker = MARKERS[claim.mode];
-    this.data = encodeOwner(office.context.owner, claim);
+    const permits = claim.mode === 'semaphore' ? claim.permits : undefined;
+    this.data = encodeOwner({ ...office.context.owner, label: claim.label, permits });
     this.tryOnly = claim.tryOnly;
   }
 
@@ -75,7 +73,7 @@ export class Ticket implements Contender {
   /** Nodes enter in the order in which they were made, so the id of the transaction that made one is a token. */
   grant(node: OwnNode): void {
     if (this.withdrawal) return;
-    this.stopWatching = this.office.holders.add(pathOf(node), () => this.vanished());
+    this.stopWatching = this.office.holders.add(pathOf(node), node.czxid, () => this.vanished());
     this.claim.grant(node.czxid);
   }
 

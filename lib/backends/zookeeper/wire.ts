@@ -1,6 +1,6 @@
 import type { Socket } from 'node:net';
-import { type Client, createClient, type Option } from 'node-zookeeper-client';
-import type { Server } from './settings.js';
+import { type Client, createClient, type Option, type Transaction } from 'node-zookeeper-client';
+import type { Server, SessionKey } from './settings.js';
 
 // Every use of node-zookeeper-client's private parts is in this file, and is why its version is pinned.
 
@@ -16,12 +16,6 @@ interface ConnectionManager {
   findNextServer: (callback: (server: Server) => void) => void;
   onSocketData: (chunk: Buffer) => void;
   queue: (request: Request, callback: unknown) => void;
-}
-
-/** What lets a new connection carry on an earlier one's session. */
-export interface SessionKey {
-  readonly sessionId: Buffer;
-  readonly sessionPassword: Buffer;
 }
 
 /** What a wire reports. */
@@ -127,6 +121,13 @@ export class Wire {
     } finally {
       manager.queue = queue;
     }
+  }
+
+  /** A transaction that begins with a check of a node's version. The client's own `check` reads 0 as "any". */
+  transactionIf(path: string, version: number): Transaction {
+    const transaction = this.client.transaction().check(path) as Transaction & { ops: [{ version: number }] };
+    transaction.ops[0].version = version;
+    return transaction;
   }
 
   /** The new node's czxid, from the part of a create's reply that the client skips. Read it inside the callback. */

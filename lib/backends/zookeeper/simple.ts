@@ -1,0 +1,157 @@
+import type { ClaimInfo, LockBackend, StoreContext } from '../../core/backend.js';
+import { toError } from '../../core/errors.js';
+import { type SimpleLock, SimpleLockBackend } from '../../core/simple-backend.js';
+import { checkOptionNames } from '../../core/values.js';
+import { Flags } from './connection.js';
+import { hasReason, isLasting } from './error.js';
+import { DELETED, EXPIRED, HolderWatch } from './holder-watch.js';
+import { decodeKey, decodeOwner, encodeKey, encodeOwner } from './layout.js';
+import { withParents } from './parents.js';
+import { childOf } from './paths.js';
+import { Session } from './session.js';
+import { parseSettings, type Settings, type ZooKeeperBackendOptions } from './settings.js';
+import { toClaimInfo } from './survey.js';
+
+/** The options of `zookeeperSimpleBackend`. Its `root` is `'/simple-locks'` by default, and must be its own. */
+export type ZooKeeperSimpleBackendOptions = Omit<ZooKeeperBackendOptions, 'retry'>;
+
+/**
+ * Whoever makes the ephemeral node `<root>/<key>` holds the lock, and the others watch it.
+ *
+ * A delete cannot say which of the successive nodes at a path it means. So each eviction raises the root's version,
+ * and an unlock goes through only at the version at which it saw its own node.
+ */
+class ZooKeeperSimpleLock extends SimpleLockBackend {
+  override readonly type = 'zookeeper-simple';
+
+  private readonly root: string;
+  private readonly session: Session;
+  private readonly holders: HolderWatch;
+  /** Each held lock, with the way to stop watching its node. */
+  private readonly held = new Map<SimpleLock, () => void>();
+
+  constructor(settings: Settings, context: StoreContext) {
+    super();
+    this.root = settings.root;
+    this.session = new Session(settings, context);
+    this.holders = new HolderWatch(this.session);
+    const renewed = (): void => [...this.held.keys()].forEach((lock) => lock.renewed());
+    this.session.observe({
+      connected: renewed,
+      beat: renewed,
+      expired: () => [...this.held.keys()].forEach((lock) => lock.lose(EXPIRED)),
+      needsLease: () => this.held.size > 0,
+    });
+  }
+
+  override sessionLease(): { sentAtMonoMs: number; leaseMs: number } {
+    return { sentAtMonoMs: this.session.renewedAtMonoMs, leaseMs: this.session.timeoutMs };
+  }
+
+  async tryLock(lock: SimpleLock): Promise<bigint | undefined> {
+    try {
+      return await this.createNode(lock);
+    } catch (error) {
+      // A LockBackendError would tell the base class that there is no point in trying again.
+      throw isLasting(error) ? error : new Error(toError(error).message, { cause: error });
+    }
+  }
+
+  async waitLock(key: string, signal: AbortSignal): Promise<void> {
+    const path = this.pathOf(key);
+    let wake = (): void => undefined;
+    const woken = new Promise<void>((resolve) => (wake = resolve));
+    const stops = [this.session.listen(path, wake), this.session.observe({ connected: wake })];
+    signal.addEventListener('abort', wake);
+    try {
+      const connection = await this.session.reach();
+      if ((await connection.get(path, true)) && !signal.aborted) await woken;
+    } finally {
+      signal.removeEventListener('abort', wake);
+      for (const stop of stops) stop();
+    }
+  }
+
+  async unlock(lock: SimpleLock): Promise<boolean> {
+    this.held.get(lock)?.();
+    this.held.delete(lock);
+    const connection = await this.session.reach();
+    const path = this.pathOf(lock.key);
+    for (;;) {
+      const [root, node] = await Promise.all([connection.stat(this.root), connection.get(path)]);
+      if (!root || !node || decodeOwner(node.data).attempt !== lock.owner) return false;
+      try {
+        return (await connection.removeIf(path, this.root, root.version)) ?? false;
+      } catch (error) {
+        if (!hasReason(error, 'BAD_VERSION')) throw error;
+      }
+    }
+  }
+
+  override async holderOf(key: string): Promise<ClaimInfo | undefined> {
+    const node = await (await this.session.reachLeader()).get(this.pathOf(key));
+    return node && toClaimInfo(node, 'exclusive');
+  }
+
+  override async evict(key: string): Promise<void> {
+    const connection = await this.session.reachLeader();
+    const root = await connection.get(this.root);
+    if (root) await connection.removeAndSet(this.pathOf(key), this.root, root.data);
+  }
+
+  override async listKeys(prefix: string): Promise<string[]> {
+    const segments = (await (await this.session.reachLeader()).children(this.root)) ?? [];
+    return segments.flatMap((segment) => decodeKey(segment) ?? []).filter((key) => key.startsWith(prefix));
+  }
+
+  override async ping(): Promise<void> {
+    await this.session.reachLeader();
+  }
+
+  override close(): Promise<void> {
+    this.holders.close();
+    return this.session.close(() => this.held.size === 0);
+  }
+
+  private async createNode(lock: SimpleLock): Promise<bigint | undefined> {
+    const connection = await this.session.reach();
+    const path = this.pathOf(lock.key);
+    const data = encodeOwner({ ...lock.process, label: lock.label, attempt: lock.owner });
+    const sentAtMonoMs = performance.now();
+    const node = await withParents(
+      this.root,
+      '/',
+      // Not a container, whose version would start again.
+      (parent) => connection.create(parent, Buffer.alloc(0), Flags.persistent),
+      () => connection.create(path, data, Flags.ephemeral),
+    ).catch((error) => {
+      if (!hasReason(error, 'NODE_EXISTS')) throw error;
+    });
+    this.session.written(connection, sentAtMonoMs);
+    if (!node) return undefined;
+    const stopWatching = this.holders.add(path, node.czxid, () => lock.lose(DELETED));
+    this.held.set(lock, stopWatching);
+    return node.czxid;
+  }
+
+  private pathOf(key: string): string {
+    return childOf(this.root, encodeKey(key));
+  }
+}
+
+/**
+ * The classic ZooKeeper lock: one ephemeral node, and a watch on its deletion. It is exclusive only and not fair, and
+ * each release wakes every waiting process, so prefer `zookeeperBackend`.
+ */
+export function zookeeperSimpleBackend(
+  servers: string | readonly string[],
+  options: ZooKeeperSimpleBackendOptions = {},
+): LockBackend {
+  checkOptionNames('zookeeperSimpleBackend()', options, ['root', 'auth', 'acl']);
+  const settings = parseSettings('zookeeperSimpleBackend()', servers, options, '/simple-locks');
+  return {
+    type: 'zookeeper-simple',
+    exclusiveOnly: true,
+    open: (context) => new ZooKeeperSimpleLock(settings, context).open(context),
+  };
+}
