@@ -14,9 +14,17 @@ export class LinkError extends Error {
   }
 }
 
+/** The answer to a script. */
+export interface Reply {
+  /** The rows of each `SELECT`, in order. */
+  readonly results: Row[][];
+  /** Read just before sending, so that the time spent connecting and creating tables is not taken from a lease. */
+  readonly sentAtMonoMs: number;
+}
+
 interface Request {
   readonly script: Script;
-  resolve(results: Row[][]): void;
+  resolve(reply: Reply): void;
   reject(error: LinkError): void;
 }
 
@@ -42,7 +50,7 @@ export class Link {
   }
 
   /** Rejects with a `LinkError`. An urgent script goes first, so that a flood of `inspect` calls delays no renewal. */
-  run(script: Script, { urgent = false } = {}): Promise<Row[][]> {
+  run(script: Script, { urgent = false } = {}): Promise<Reply> {
     return new Promise((resolve, reject) => {
       this.#requests[urgent ? 'unshift' : 'push']({ script, resolve, reject });
       if (!this.#draining) void this.#drain();
@@ -70,7 +78,7 @@ export class Link {
     this.#draining = false;
   }
 
-  async #runCreatingTables(script: Script): Promise<Row[][]> {
+  async #runCreatingTables(script: Script): Promise<Reply> {
     const { dialect } = this.#database;
     try {
       return await this.#send(script);
@@ -89,7 +97,7 @@ export class Link {
     return this.#send(script);
   }
 
-  async #send(script: Script): Promise<Row[][]> {
+  async #send(script: Script): Promise<Reply> {
     if (this.#closed) throw new LinkError('The back end is closed.', 'refused');
     // After two timeouts in a row the database may be slow and not silent, and need longer.
     const timeoutMs = this.#timeoutMs * Math.min(Math.max(this.#silences, 1), 4);
@@ -99,9 +107,10 @@ export class Link {
         connection = this.#connection = this.#database.connect();
         await this.#within(timeoutMs, connection.opened);
       }
+      const sentAtMonoMs = performance.now();
       const results = await this.#within(timeoutMs, connection.run(script, timeoutMs));
       this.#silences = 0;
-      return results;
+      return { results, sentAtMonoMs };
     } catch (error) {
       // Hanging up rolls back whatever the error left open.
       this.#disconnect();

@@ -100,7 +100,7 @@ export class SqlStore implements LockStore {
 
   /** Runs a script of at most one `SELECT` that may safely run twice. */
   private async ask(script: Script): Promise<Row[]> {
-    const [rows = []] = await this.link.run(script).catch((error: LinkError) => {
+    const { results } = await this.link.run(script).catch((error: LinkError) => {
       // The server may have closed the connection while it was idle.
       if (error.failure !== 'broken') throw error;
       return this.link.run(script);
@@ -109,7 +109,7 @@ export class SqlStore implements LockStore {
     if (this.failures === 0) this.context.reportRecovery();
     this.probing ||= this.failures > 0 || this.ledger.chores.sweepDue;
     this.schedule();
-    return rows;
+    return results[0] ?? [];
   }
 
   private schedule(): void {
@@ -134,14 +134,14 @@ export class SqlStore implements LockStore {
 
   private async runRound(): Promise<void> {
     this.wakeAtMonoMs = Infinity;
-    // Read before sending: the database starts a lease at some later moment, so we always give up before it does.
-    const sentAtMonoMs = performance.now();
-    if (!this.probing && sentAtMonoMs < this.ledger.dueAtMonoMs()) return this.schedule();
+    const nowMonoMs = performance.now();
+    if (!this.probing && nowMonoMs < this.ledger.dueAtMonoMs()) return this.schedule();
     this.busy = true;
-    const round = this.ledger.plan(sentAtMonoMs);
+    const round = this.ledger.plan(nowMonoMs);
     try {
       const { script, read } = writeRound(this.sql, { ...round, sweeps: round.sweeps || this.probing });
-      const answer = read(await this.link.run(script, { urgent: true }));
+      const { results, sentAtMonoMs } = await this.link.run(script, { urgent: true });
+      const answer = read(results);
       this.failures = this.retryAtMonoMs = 0;
       this.probing = false;
       this.context.reportRecovery();
