@@ -39,7 +39,7 @@ async function handOff(locks: LockService, count: number): Promise<{ micros: num
 }
 
 async function cancellationMicros(locks: LockService, count: number): Promise<number> {
-  await using _held = await locks.acquire('cancel');
+  const held = await locks.acquire('cancel');
   const cancels = Array.from({ length: count }, () => new AbortController());
   const calls = cancels.map(({ signal }) => locks.withLock('cancel', nothing, { signal }).catch(nothing));
   await queued(locks, 'cancel', count);
@@ -50,7 +50,7 @@ async function cancellationMicros(locks: LockService, count: number): Promise<nu
   await locks.ping();
   const micros = ((performance.now() - startedAtMs) * 1000) / middle.length;
   for (const cancel of cancels) cancel.abort('cancelled');
-  await Promise.all(calls);
+  await Promise.all([...calls, held.release()]);
   return micros;
 }
 

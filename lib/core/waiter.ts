@@ -50,8 +50,8 @@ export class Waiter implements Abortable {
     const { waitMs } = call.limits;
     runtime.waiters.add(this);
     if (call.signal) follow(call.signal, this);
-    if (waitMs === 0) this.after(Math.min(TRY_PATIENCE_MS, runtime.settings.leaseMs), this.checkTry);
-    else if (waitMs !== Infinity) this.after(waitMs - this.leadMs, this.nearDeadline);
+    if (waitMs === 0) this.after(Math.min(TRY_PATIENCE_MS, runtime.settings.leaseMs), () => this.checkTry());
+    else if (waitMs !== Infinity) this.after(waitMs - this.leadMs, () => this.nearDeadline());
   }
 
   /** Whether the wait has been given up. Throws if that was for any reason but a busy key that the caller allows for. */
@@ -108,31 +108,31 @@ export class Waiter implements Abortable {
     return this.askedAtMonoMs + this.call.limits.waitMs - performance.now();
   }
 
-  private after(ms: number, step: (this: Waiter) => void): void {
+  private after(ms: number, step: () => void): void {
     clearTimeout(this.timer);
-    this.timer = setTimeout(runStep, Math.max(1, Math.ceil(ms)), this, step);
+    this.timer = setTimeout(step, Math.max(1, Math.ceil(ms)));
   }
 
   private checkTry(): void {
     const { outage, runtime } = this.call.connection;
     const leftMs = this.askedAtMonoMs + runtime.settings.leaseMs - performance.now();
     if (outage || leftMs <= 0) this.giveUp(this.unreachable());
-    else this.after(Math.min(leftMs, TRY_PATIENCE_MS), this.checkTry);
+    else this.after(Math.min(leftMs, TRY_PATIENCE_MS), () => this.checkTry());
   }
 
   private nearDeadline(): void {
     if (this.place instanceof Batch && !this.call.connection.outage) this.lookUp(this.place.lane);
-    this.after(Math.min(this.leftMs, this.leadMs), this.atDeadline);
+    this.after(Math.min(this.leftMs, this.leadMs), () => this.atDeadline());
   }
 
   private atDeadline(): void {
     const { place, leftMs } = this;
     // Node's timers may fire a millisecond early. A wider gap means fake timers beside a real clock, and they decide.
-    if (leftMs > 0.01 && leftMs <= 2) return this.after(leftMs, this.atDeadline);
+    if (leftMs > 0.01 && leftMs <= 2) return this.after(leftMs, () => this.atDeadline());
     const answerDue = place instanceof Batch && (place.leaseMs === 0 || this.lookup?.pending);
     if (!answerDue || this.call.connection.outage) return this.expire();
     this.overdue = true;
-    this.after(GRACE_MS, this.expire);
+    this.after(GRACE_MS, () => this.expire());
   }
 
   private lookUp(lane: Lane): void {
@@ -177,8 +177,4 @@ export class Waiter implements Abortable {
     place?.withdraw(this);
     this.wake?.(undefined);
   }
-}
-
-function runStep(waiter: Waiter, step: (this: Waiter) => void): void {
-  step.call(waiter);
 }
