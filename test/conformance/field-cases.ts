@@ -43,10 +43,10 @@ const waitingCases = [
     const runs: string[] = [];
     const job = (name: string) => () => sleep(10).then(() => runs.push(name));
     for (const tick of [1, 2]) {
-      await early.tryWithLock('report', job(`early ${tick}`), { minHold: '2s' });
-      await sleep(300);
-      await late.tryWithLock('report', job(`late ${tick}`), { minHold: '2s' });
       await late.untilNoClaims();
+      await early.tryWithLock('report', job(`early ${tick}`), { minHold: '4s' });
+      await sleep(300);
+      await late.tryWithLock('report', job(`late ${tick}`), { minHold: '4s' });
     }
     assert.deepEqual(runs, ['early 1', 'early 2']);
   }),

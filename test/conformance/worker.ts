@@ -56,7 +56,7 @@ const roles = {
   async hoard(locks: Locker, { permits, waiters }: { permits: number; waiters: number }) {
     await locks.acquire('held');
     await Promise.all(times(permits, () => locks.acquire('pool', { permits })));
-    times(waiters, () => locks.acquire('awaited'));
+    void times(waiters, () => locks.acquire('awaited'));
     await checkpoint('holding');
   },
 
