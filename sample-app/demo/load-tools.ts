@@ -41,7 +41,7 @@ export function jmeterCommand(): [string, ...string[]] {
   const program = findProgram('jmeter');
   if (!program) throw new Error('--jmeter needs `jmeter` on PATH. Get it from https://jmeter.apache.org.');
   const debianHome = '/usr/share/jmeter';
-  if (realpathSync(program) !== '/usr/bin/jmeter' || !existsSync(debianHome)) return [program];
+  if (realpathSync(program) !== join(debianHome, 'bin/jmeter')) return [program];
   const classPath = ['bin/*', 'lib/*', 'lib/ext/*', '../java/bsh.jar'].map((jars) => join(debianHome, jars));
   return ['java', `-Djmeter.home=${debianHome}`, '-cp', classPath.join(':'), join(PLANS, 'DebianJMeter.java')];
 }

@@ -2,8 +2,8 @@
 export interface Route {
   readonly name: string;
   readonly guard: string;
-  /** Whether it takes a distributed lock, and so has a holder to freeze. */
-  readonly isLocked: boolean;
+  /** Set if it takes a distributed lock, and so has a holder to freeze. */
+  readonly lock?: 'fenced' | 'unfenced';
   readonly needs?: 'redis' | 'zookeeper' | 'rowLocks';
 }
 
@@ -11,15 +11,15 @@ export interface Route {
 export const CONTROL = 'noLock';
 
 export const ROUTES: readonly Route[] = [
-  { name: CONTROL, guard: 'nothing (the control)', isLocked: false },
-  { name: 'redisLock', guard: 'Redis lock + fence', isLocked: true, needs: 'redis' },
-  { name: 'redisLockUnfenced', guard: 'Redis lock', isLocked: true, needs: 'redis' },
-  { name: 'zkLock', guard: 'ZooKeeper lock + fence', isLocked: true, needs: 'zookeeper' },
-  { name: 'zkLockUnfenced', guard: 'ZooKeeper lock', isLocked: true, needs: 'zookeeper' },
-  { name: 'dbLock', guard: 'SQL lock + fence', isLocked: true },
-  { name: 'dbLockUnfenced', guard: 'SQL lock', isLocked: true },
-  { name: 'optimistic', guard: 'version column', isLocked: false },
-  { name: 'pessimistic', guard: 'SELECT … FOR UPDATE', isLocked: false, needs: 'rowLocks' },
+  { name: CONTROL, guard: 'nothing (the control)' },
+  { name: 'redisLock', guard: 'Redis lock + fence', lock: 'fenced', needs: 'redis' },
+  { name: 'redisLockUnfenced', guard: 'Redis lock', lock: 'unfenced', needs: 'redis' },
+  { name: 'zkLock', guard: 'ZooKeeper lock + fence', lock: 'fenced', needs: 'zookeeper' },
+  { name: 'zkLockUnfenced', guard: 'ZooKeeper lock', lock: 'unfenced', needs: 'zookeeper' },
+  { name: 'dbLock', guard: 'SQL lock + fence', lock: 'fenced' },
+  { name: 'dbLockUnfenced', guard: 'SQL lock', lock: 'unfenced' },
+  { name: 'optimistic', guard: 'version column' },
+  { name: 'pessimistic', guard: 'SELECT … FOR UPDATE', needs: 'rowLocks' },
 ];
 
 /** Reads a list such as `'/noLock, redisLock'`. */

@@ -2,7 +2,7 @@ import { call, expectOk } from '../demo/http.js';
 import type { Instance } from '../demo/instance.js';
 import type { Route } from '../demo/routes.js';
 import type { Stock } from '../src/inventory/stock.service.js';
-import { FREEZE_HEADER, machineMonoMs, type Mark, WATCH_HEADER } from './marks.js';
+import { FREEZE_HEADER, type FreezePoint, machineMonoMs, type Mark, WATCH_HEADER } from './marks.js';
 import { Timeline } from './timeline.js';
 import type { Burst } from './view.js';
 
@@ -25,6 +25,7 @@ export interface BurstOptions {
 export async function fireBurst(options: BurstOptions, show: (burst: Burst) => void): Promise<void> {
   const { instances, secret, route, freeze } = options;
   const stockPath = `/stock/${route.name}`;
+  const freezePoint: FreezePoint = route.lock === 'fenced' ? 'beforeTransaction' : 'afterRead';
   let counts = { stock: OFFERED, sold: 0 };
   let error: string | undefined;
   let frozen: Instance | undefined;
@@ -54,7 +55,7 @@ export async function fireBurst(options: BurstOptions, show: (burst: Burst) => v
     try {
       for (let purchase = 0; purchase < MAX_PURCHASES_EACH; purchase++) {
         const mustFreeze = freeze && lane === FREEZE.lane && purchase === FREEZE.purchase;
-        const headers = { [WATCH_HEADER]: secret, ...(mustFreeze && { [FREEZE_HEADER]: 'yes' }) };
+        const headers = { [WATCH_HEADER]: secret, ...(mustFreeze && { [FREEZE_HEADER]: freezePoint }) };
         // The marks and the answer travel separately, and either may come first.
         const [isRecorded, { status, body }] = await Promise.all([
           new Promise<boolean>((resolve) => (onAnswered = resolve)),

@@ -1,7 +1,10 @@
 /** The header of the page's own purchases. It holds a secret, so that nobody else can slow or freeze an instance. */
 export const WATCH_HEADER = 'x-watch';
-/** Set on the purchase that is to freeze. */
+/** Set, to a `FreezePoint`, on the purchase that is to freeze. */
 export const FREEZE_HEADER = 'x-watch-freeze';
+
+/** A fenced sale reads inside its transaction, and an unfenced one has none. */
+export type FreezePoint = 'beforeTransaction' | 'afterRead';
 
 /** A step of one purchase. */
 export type Step =

@@ -41,7 +41,7 @@ export function pageServer(cluster: Cluster, secret: string): RequestListener {
     const freeze = query.has('freeze');
     if (!route) return reply(response, 400, `Expected a route of: ${routes.map(({ name }) => name).join(', ')}.`);
     if (route.obstacle) return reply(response, 501, `/${route.name} ${route.obstacle}`);
-    if (freeze && !route.isLocked) return reply(response, 400, `/${route.name} has no lock holder to freeze.`);
+    if (freeze && !route.lock) return reply(response, 400, `/${route.name} has no lock holder to freeze.`);
     if (Object.values(view.bursts).some(({ isDone }) => !isDone)) return reply(response, 409, 'A burst is under way.');
     void fireBurst({ instances, secret, route, freeze }, (state) => {
       view.bursts[route.name === CONTROL ? 'control' : 'guarded'] = state;

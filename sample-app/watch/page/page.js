@@ -68,7 +68,7 @@ function show() {
   const isBusy = !view || isFiring || Object.values(view.bursts).some(({ isDone }) => !isDone);
   const route = view?.routes.find(({ name }) => name === routeChoice.value);
   find('#burst').toggleAttribute('disabled', isBusy);
-  find('#freeze').toggleAttribute('disabled', isBusy || !route?.isLocked);
+  find('#freeze').toggleAttribute('disabled', isBusy || !route?.lock);
   for (const panel of PANELS) showPanel(panel, view?.bursts[panel]);
   animate();
 }
@@ -122,8 +122,7 @@ function showRoutes({ routes, database }) {
       return Object.assign(new Option(`/${name}: ${obstacle ?? guard}`, name), { disabled: Boolean(obstacle) });
     }),
   );
-  routeChoice.value =
-    (usable.find(({ name }) => name === chosen) ?? usable.find((route) => route.isLocked))?.name ?? '';
+  routeChoice.value = (usable.find(({ name }) => name === chosen) ?? usable.find((route) => route.lock))?.name ?? '';
   find('#database').textContent = database;
 }
 
