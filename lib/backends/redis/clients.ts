@@ -84,7 +84,7 @@ export function singleUseOptions(silenceMs: number): RedisOptions {
     showFriendlyErrorStack: false,
     stringNumbers: false,
     commandTimeout: undefined,
-    socketTimeout: silenceMs,
+    socketTimeout: undefined,
     connectTimeout: 2 * silenceMs,
     disconnectTimeout: 0,
     role: 'master',

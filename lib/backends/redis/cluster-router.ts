@@ -60,7 +60,8 @@ class ClusterRouter implements Router {
 
   /** The link stays, since the node's other slots may be fine. */
   suspect(link?: Link, cause?: Error): void {
-    if (!this.asking) this.slots = undefined;
+    // A slot that is on the move has not changed its owner yet. Once it has, the answer is MOVED.
+    if (!this.asking && !/^(ASK|TRYAGAIN) /.test(cause?.message ?? '')) this.slots = undefined;
     if (cause?.message.startsWith('NOSCRIPT')) link?.fail(cause);
   }
 

@@ -6,6 +6,7 @@ import type { Result } from './protocol.js';
 import { Replication, type ReplicaPolicy } from './replication.js';
 import { SCRIPT } from './script.js';
 import { knowsScript, readFacts, readRiskyEviction, type ServerFacts } from './server-facts.js';
+import { watchForSilence } from './silence.js';
 
 /** What every link of a store needs. */
 export interface LinkSettings {
@@ -44,6 +45,7 @@ export class Link {
   private readonly clients: Redis[] = [];
   private readonly commands: Redis;
   private readonly subscriber: Redis | undefined;
+  private readonly watchdog: NodeJS.Timeout;
   private scriptSent = false;
   private probedAtMonoMs = 0;
 
@@ -55,6 +57,9 @@ export class Link {
     this.commands = this.addClient({ failoverDetector: true });
     this.subscriber = settings.channel === undefined ? undefined : this.addClient();
     this.replication = new Replication(this);
+    this.watchdog = watchForSilence(this.clients, settings.silenceMs, () =>
+      this.fail(new Error(`it did not answer for ${settings.silenceMs} ms`)),
+    );
     this.ready = this.open().catch((error: unknown) => {
       throw this.fail(error);
     });
@@ -96,6 +101,7 @@ export class Link {
   fail(thrown: unknown): Error {
     if (this.failure) return this.failure;
     const failure = (this.failure = redact(thrown));
+    clearInterval(this.watchdog);
     for (const client of this.clients) client.disconnect();
     for (const watcher of [...this.watchers]) watcher.onLinkDown(failure);
     return failure;

@@ -18,8 +18,8 @@ export class ReplicaPolicy {
 /** WAIT covers only what its own connection wrote, so it follows a write. The HDEL lets that through on a full server. */
 const MARK_LUA = "redis.call('HDEL', KEYS[1], '-') return redis.call('HINCRBY', KEYS[1], 'marks', 1)";
 
-/** Long enough for a replica in another zone to answer. */
-const LOOK_FOR_REPLICA_MS = 50;
+/** Long enough for a busy replica in another region to answer. Without one, connecting takes this much longer. */
+const LOOK_FOR_REPLICA_MS = 250;
 
 /** Waits for a link's replicas, on a connection of its own, since WAIT blocks one and renewals must go on. */
 export class Replication {
@@ -69,7 +69,8 @@ export class Replication {
   private async answersWait(): Promise<boolean> {
     const client = await this.connect();
     try {
-      return (await client.wait(1, LOOK_FOR_REPLICA_MS)) > 0;
+      const timeoutMs = Math.min(LOOK_FOR_REPLICA_MS, Math.ceil(this.link.settings.silenceMs / 4));
+      return (await client.wait(1, timeoutMs)) > 0;
     } catch (error) {
       if (this.link.failure || !(error instanceof Error) || !/^(NOPERM|ERR unknown)/.test(error.message)) throw error;
       throw new Error(

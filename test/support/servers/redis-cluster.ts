@@ -50,7 +50,7 @@ export class RedisCluster implements AsyncDisposable {
     return { old, promoted };
   }
 
-  /** Moves the slot of a Redis key to another primary, one key at a time. `between` runs after each key has moved. */
+  /** Moves the slot of a Redis key to another primary, one key at a time. `between` runs before and after each. */
   async moveSlot(key: string, between?: () => Promise<void>): Promise<void> {
     const [slot, from, primaries] = [await this.slotOf(key), await this.primaryOf(key), await this.primaries()];
     const to = primaries.find((primary) => primary !== from)!;
@@ -58,10 +58,10 @@ export class RedisCluster implements AsyncDisposable {
     await command(to, 'CLUSTER', 'SETSLOT', slot, 'IMPORTING', await command(from, 'CLUSTER', 'MYID'));
     await command(from, 'CLUSTER', 'SETSLOT', slot, 'MIGRATING', toId);
     for (;;) {
+      await between?.();
       const [next] = await command(from, 'CLUSTER', 'GETKEYSINSLOT', slot, 1);
       if (next === undefined) break;
       await command(from, 'MIGRATE', LOOPBACK, to.port, next, 0, 5_000);
-      await between?.();
     }
     for (const node of new Set([to, from, ...primaries])) await command(node, 'CLUSTER', 'SETSLOT', slot, 'NODE', toId);
   }

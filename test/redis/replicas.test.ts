@@ -1,0 +1,169 @@
+import { LockBackendError } from 'nestjs-distributed-lock';
+import { redisBackend } from 'nestjs-distributed-lock/redis';
+import { describe, expect, it } from 'vitest';
+import { FaultProxy, lacks, LOOPBACK, type ManagedServer, startProxy, startRedis, until } from '../support/index.js';
+import { QUICK_SYNC, untilReplicated } from '../support/servers/redis-sentinel.js';
+import { addDocumentedUser, App, command, fair, LEASE_MS, Pending, redisKey } from './helpers.js';
+
+/** A primary and a replica, with a link between them that can fail. */
+async function startPair() {
+  const [primary, replica] = await Promise.all([startRedis({ args: QUICK_SYNC }), startRedis({ args: QUICK_SYNC })]);
+  const stream = await startProxy(primary.port);
+  return {
+    primary,
+    replica,
+    stream,
+    async attach() {
+      await command(replica, 'REPLICAOF', LOOPBACK, stream.port);
+      await untilReplicated(primary);
+    },
+    async [Symbol.asyncDispose]() {
+      await Promise.all([stream.stop(), primary.stop(), replica.stop()]);
+    },
+  };
+}
+
+/** Waits until the instance asks the replica to acknowledge its grants. */
+async function untilSeen(app: App, primary: ManagedServer): Promise<void> {
+  await until(async () => (await app.canTake('k')) && command(primary, 'HGET', 'nestjs-lock:{0}meta', 'marks'));
+}
+
+describe.skipIf(lacks('redis-server')).concurrent('Redis with a replica', () => {
+  it.each(['+info', '-info'])('grants nothing while the replica is paused, and still renews (%s)', async (info) => {
+    await using pair = await startPair();
+    await pair.attach();
+    await using app = await fair(await addDocumentedUser(pair.primary, info));
+    await untilSeen(app, pair.primary);
+    const held = await app.acquire('held');
+
+    pair.replica.pause();
+    const patient = new Pending(app.acquire('patient'));
+    const failure = { code: 'LOCK_BACKEND', message: expect.stringContaining('no replica has acknowledged') };
+    await expect(app.acquire('free', { wait: LEASE_MS * 1.5 })).rejects.toMatchObject(failure);
+    await expect(app.tryAcquire('free')).rejects.toMatchObject(failure);
+
+    held.assertHeld();
+    expect(patient.settled).toBe(false);
+    pair.replica.resume();
+    (await patient.outcome()).assertHeld();
+    expect(await command(pair.replica, 'EXISTS', redisKey('patient'))).toBe(1);
+    expect(await app.canTake('free')).toBe(true);
+  });
+
+  it('holds back a grant that a release pushed, too', async () => {
+    await using pair = await startPair();
+    await pair.attach();
+    await using a = await fair(pair.primary.url);
+    await using b = await fair(pair.primary.url);
+    const lock = await a.acquire('k');
+    const waiter = await b.queue('k');
+    pair.stream.silence();
+    await lock.release();
+    await waiter.assertStillWaiting();
+    await pair.stream.heal();
+    expect((await waiter.outcome()).token).toBeGreaterThan(lock.token);
+  });
+
+  it.each(['+info', '-info'])('notices a replica that comes later (%s)', async (info) => {
+    await using pair = await startPair();
+    await using app = await fair(await addDocumentedUser(pair.primary, info));
+    expect(await app.canTake('k')).toBe(true);
+    await pair.attach();
+    await untilSeen(app, pair.primary);
+    pair.replica.pause();
+    await expect(app.tryAcquire('k')).rejects.toThrow(LockBackendError);
+  });
+
+  it('never hands out a grant that the fail-over lost, and queues its caller again', async () => {
+    await using pair = await startPair();
+    await pair.attach();
+    // An address that follows the primary, as a managed service has.
+    await using before = await startProxy(pair.primary.url);
+    await using app = await fair(before.url);
+    const earlier = await app.withLock('k', ({ token }) => token);
+    pair.stream.cut();
+    const caller = new Pending(app.acquire('k'));
+    const [record] = await until(async () => {
+      const records = await command(pair.primary, 'HVALS', redisKey('k'));
+      return records.length > 0 && records;
+    });
+    await caller.assertStillWaiting();
+
+    await pair.primary.kill();
+    await command(pair.replica, 'REPLICAOF', 'NO', 'ONE');
+    await using rival = await fair(pair.replica.url);
+    const rivals = await rival.acquire('k');
+    await before.stop();
+    await using after = new FaultProxy(pair.replica.url, before.port);
+    await after.heal();
+
+    await rival.untilWaiters('k', 1);
+    await caller.assertStillWaiting();
+    await rivals.release();
+    expect(rivals.token).toBeGreaterThan(earlier);
+    expect(rivals.token).toBeGreaterThan(BigInt(record.split(' ')[1]) * 64n);
+    expect((await caller.outcome()).token).toBeGreaterThan(rivals.token);
+  });
+
+  it('lets a new process wait out the renewals that the promoted replica missed', async () => {
+    await using pair = await startPair();
+    await pair.attach();
+    await using old = await fair(pair.primary.url, { lease: 5_000 });
+    const stale = await old.acquire('k');
+    pair.stream.cut();
+    await until(async () => (await command(pair.replica, 'EXISTS', redisKey('k'))) === 0);
+    stale.assertHeld();
+
+    await pair.primary.kill();
+    await command(pair.replica, 'REPLICAOF', 'NO', 'ONE');
+    await using fresh = await fair(pair.replica.url, { lease: 2_000 });
+    const next = await fresh.acquire('k');
+
+    expect(stale.signal.aborted).toBe(true);
+    expect(next.token).toBeGreaterThan(stale.token);
+  });
+
+  it('takes a reconnect for a fail-over without INFO, and keeps the holders', async () => {
+    await using pair = await startPair();
+    await pair.attach();
+    await using app = await fair(await addDocumentedUser(pair.primary, '-info'), { lease: 20_000 });
+    await untilSeen(app, pair.primary);
+    const lock = await app.acquire('held');
+    await command(pair.primary, 'CLIENT', 'KILL', 'USER', 'locks');
+    expect(await app.canTake('free')).toBe(false);
+    lock.assertHeld();
+  });
+
+  it('serves a new process, or replicaAcks 0, after the replica was removed for good', async () => {
+    await using pair = await startPair();
+    await pair.attach();
+    await using running = await fair(pair.primary.url);
+    await using optedOut = await fair(pair.primary.url, {}, { replicaAcks: ' 0' });
+    await pair.replica.kill();
+    await until(async () => /connected_slaves:0/.test(await command(pair.primary, 'INFO', 'replication')));
+    await using restarted = await fair(pair.primary.url);
+    await using strict = await fair(pair.primary.url, {}, { replicaAcks: 1 });
+
+    expect([await optedOut.canTake('a'), await restarted.canTake('b')]).toEqual([true, true]);
+    await expect(running.tryAcquire('c')).rejects.toThrow(LockBackendError);
+    await expect(strict.tryAcquire('d')).rejects.toThrow(LockBackendError);
+  });
+
+  it('ends the renewals of a cut-off primary under min-replicas-to-write', async () => {
+    await using pair = await startPair();
+    await pair.attach();
+    await command(pair.primary, 'CONFIG', 'SET', 'min-replicas-to-write', 1);
+    await using app = await fair(pair.primary.url);
+    const lock = await app.acquire('k');
+    pair.stream.cut();
+    await until(() => lock.signal.aborted);
+    await expect(app.tryAcquire('other')).rejects.toThrow('NOREPLICAS');
+  });
+
+  it('says so when it is pointed at the replica', async () => {
+    await using pair = await startPair();
+    await pair.attach();
+    await using app = new App(redisBackend(pair.replica.url));
+    await expect(app.tryAcquire('k')).rejects.toThrow('the server is a replica');
+  });
+});
