@@ -23,9 +23,7 @@ const nest = (version: string, platform: string) =>
   ['common', 'core', `platform-${platform}`].map((name) => `@nestjs/${name}@${version}`);
 
 async function expectOnlyDriver(project: Project, chosen: keyof typeof DRIVERS) {
-  expect([...Object.values(DRIVERS), '@nestjs/terminus'].filter((name) => project.has(name))).toEqual([
-    DRIVERS[chosen],
-  ]);
+  expect(Object.values(DRIVERS).filter((name) => project.has(name))).toEqual([DRIVERS[chosen]]);
   for (const entry of ['', '/testing', `/${chosen}`]) await project.load(`nestjs-distributed-lock${entry}`);
   for (const [entry, driver] of Object.entries(DRIVERS).filter(([entry]) => entry !== chosen)) {
     await expect(project.load(`nestjs-distributed-lock/${entry}`)).rejects.toThrow(
@@ -68,6 +66,8 @@ describe('Nest 10 on Express, as CommonJS, with the oldest peers allowed', () =>
       tarball,
       ...nest('10.0.0', 'express'),
       ...['reflect-metadata@0.1.13', 'rxjs@7.2.0', 'ioredis@5.4.0'],
+      // Not used here, but npm holds it to our peer range all the same.
+      '@nestjs/terminus@10.0.1',
       ...['typescript@5.1.6', '@types/node@20.11.30', 'jest@29.7.0'],
     );
     await project.compile('redis', 'fake-timers');
