@@ -126,6 +126,20 @@ describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards",
     expect(link.accepted).toBe(code === -118 ? 2 : 1);
   });
 
+  it('reports credentials that the server rejects, and connects again where the client would give up', async (test) => {
+    const { open, proxy } = await stage(test);
+    const link = await proxy();
+    link.onReply = (chunk) => {
+      // The reply to the credentials: a length of 16, and the request number -4.
+      const at = chunk.indexOf(Buffer.from('00000010fffffffc', 'hex'));
+      if (at >= 0) chunk.writeInt32BE(-115, at + 16);
+    };
+    const { locks } = open(link.url, { auth: { username: 'user', password: 'password' }, acl: 'open' });
+    await until(() => locks.ping().catch((error) => /rejected the credentials/.test(String(error))));
+    link.onReply = undefined;
+    expect(await locks.withLock('k', () => 'ran')).toBe('ran');
+  });
+
   it('wraps the request counter', async (test) => {
     const { url } = await stage(test);
     const wire = new Wire(addressOf(url), '', { sessionTimeout: 4000 }, { changed() {}, ended() {} });

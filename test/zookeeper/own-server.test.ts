@@ -125,6 +125,15 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
     await expect(reader.locks.forceRelease('k')).rejects.toThrow(/NO_AUTH/);
   });
 
+  it('says so when the ACL forbids a release', async (test) => {
+    const { start } = await stage(test, server.url);
+    const { locks, warnings } = await start(server.url, {
+      acl: [{ scheme: 'world', id: 'anyone', permissions: 'cr' }],
+    });
+    expect(await locks.withLock('k', () => 'ran')).toBe('ran');
+    expect(warnings).toContainEqual(expect.stringMatching(/NO_AUTH to a release/));
+  });
+
   it('works under a chroot, and says when that is missing', async (test) => {
     const { root, start } = await stage(test, server.url);
     const [inside, outside] = await Promise.all([

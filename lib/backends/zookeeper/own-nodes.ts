@@ -1,7 +1,7 @@
 import type { StoreContext } from '../../core/backend.js';
 import { toError } from '../../core/errors.js';
 import { type Connection, Flags } from './connection.js';
-import { isConnectionLoss } from './error.js';
+import { hasReason, isConnectionLoss } from './error.js';
 import { newNodePrefix } from './layout.js';
 import { childOf } from './paths.js';
 import type { Session } from './session.js';
@@ -113,7 +113,13 @@ export class OwnNodes {
         node.name = (await listings.get(node.parent))?.find((name) => name.startsWith(node.prefix)) ?? '';
       }
       return !node.name || !(await connection.remove(pathOf(node)));
-    } catch {
+    } catch (error) {
+      if (hasReason(error, 'NO_AUTH')) {
+        this.context.warn(
+          'ZooKeeper answered NO_AUTH to a release, so that key stays locked until this session ends. The ACL of ' +
+            "a key's node must allow deleting its children.",
+        );
+      }
       if (node.sessionId === this.session.id) this.leftovers.add(node);
       return false;
     }

@@ -8,6 +8,16 @@ import { startZooKeeper, type ZooKeeperServerOptions } from './zookeeper.js';
 
 const IDS = [1, 2, 3];
 
+/** How the member `from` reaches the two ports of the member `to`. */
+interface Link {
+  from: number;
+  to: number;
+  quorum: FaultProxy;
+  election: FaultProxy;
+}
+
+const proxiesOf = (links: Link[]): FaultProxy[] => links.flatMap(({ quorum, election }) => [quorum, election]);
+
 /**
  * Passes connections on to a port as soon as that listens. A follower retries a new leader that refuses it, but gives up
  * on one that accepts and hangs up, as a plain proxy does, and the election then stalls for initLimit ticks.
@@ -40,7 +50,7 @@ async function startPatientRelay(target: number): Promise<{ port: number; stop()
 export class ZooKeeperEnsemble implements AsyncDisposable {
   constructor(
     readonly members: ManagedServer[],
-    private readonly links: { between: [number, number]; proxy: FaultProxy }[],
+    private readonly links: Link[],
     private readonly relays: { stop(): void }[],
   ) {}
 
@@ -69,19 +79,19 @@ export class ZooKeeperEnsemble implements AsyncDisposable {
   /** Silences the links between this member and the others, until `heal`. */
   isolate(member: ManagedServer): void {
     const id = this.members.indexOf(member) + 1;
-    for (const { between, proxy } of this.links) if (between.includes(id)) proxy.silence();
+    for (const proxy of proxiesOf(this.links.filter(({ from, to }) => from === id || to === id))) proxy.silence();
   }
 
   /** Mends the links, starts the members that were killed, and waits until all serve. */
   async heal(): Promise<void> {
-    await Promise.all(this.links.map(({ proxy }) => proxy.heal()));
+    await Promise.all(proxiesOf(this.links).map((proxy) => proxy.heal()));
     await Promise.all(this.members.filter((member) => !member.running).map((member) => member.restart()));
     await this.roles();
   }
 
   async stop(): Promise<void> {
     await Promise.all(this.members.map((member) => member.stop()));
-    await Promise.all(this.links.map(({ proxy }) => proxy.stop()));
+    await Promise.all(proxiesOf(this.links).map((proxy) => proxy.stop()));
     for (const relay of this.relays) relay.stop();
   }
 
@@ -94,21 +104,36 @@ export class ZooKeeperEnsemble implements AsyncDisposable {
 export async function startZooKeeperEnsemble(
   options: Pick<ZooKeeperServerOptions, 'config' | 'jvmArgs'> = {},
 ): Promise<ZooKeeperEnsemble> {
-  const links: ConstructorParameters<typeof ZooKeeperEnsemble>[1] = [];
-  const ports = await Promise.all(IDS.map(async () => [await freePort(), await freePort()]));
-  const relays = await Promise.all(ports.map(([quorumPort]) => startPatientRelay(quorumPort!)));
-  /** The quorum and election ports of `to`, as `from` sees them. */
-  const route = async (from: number, to: number): Promise<number[]> => {
-    if (from === to) return ports[to - 1]!;
-    const proxies = await Promise.all([relays[to - 1]!.port, ports[to - 1]![1]!].map(startProxy));
-    for (const proxy of proxies) links.push({ between: [from, to], proxy });
-    return proxies.map(({ port }) => port);
-  };
+  const own = await Promise.all(IDS.map(async () => ({ quorum: await freePort(), election: await freePort() })));
+  const relays = await Promise.all(own.map(({ quorum }) => startPatientRelay(quorum)));
+  const pairs = IDS.flatMap((from) => IDS.filter((to) => to !== from).map((to) => ({ from, to })));
+  const links = await Promise.all(
+    pairs.map(async ({ from, to }) => ({
+      from,
+      to,
+      quorum: await startProxy(relays[to - 1]!.port),
+      election: await startProxy(own[to - 1]!.election),
+    })),
+  );
+  const linkOf = (from: number, to: number) => links.find((link) => link.from === from && link.to === to)!;
+  for (const { from, to, election } of links) {
+    // A member's greeting names its own election port, and the other calls back there, which would bypass the link.
+    election.onRequest = (chunk) => {
+      const at = chunk.indexOf(`:${own[from - 1]!.election}`);
+      if (at >= 0 && chunk[0] === 0xff) chunk.write(`:${linkOf(to, from).election.port}`, at);
+    };
+  }
   const starts = await Promise.allSettled(
-    IDS.map(async (myid) => {
+    IDS.map((myid) => {
       const config: Record<string, string | number> = { initLimit: 50, syncLimit: 15 };
-      for (const id of IDS) config[`server.${id}`] = [LOOPBACK, ...(await route(myid, id))].join(':');
-      return await startZooKeeper({ myid, jvmArgs: options.jvmArgs, config: { ...config, ...options.config } });
+      for (const id of IDS) {
+        const ports =
+          id === myid
+            ? [own[id - 1]!.quorum, own[id - 1]!.election]
+            : [linkOf(myid, id).quorum.port, linkOf(myid, id).election.port];
+        config[`server.${id}`] = [LOOPBACK, ...ports].join(':');
+      }
+      return startZooKeeper({ myid, jvmArgs: options.jvmArgs, config: { ...config, ...options.config } });
     }),
   );
   const ensemble = new ZooKeeperEnsemble(
