@@ -6,6 +6,13 @@ import type { Locker } from '../core/locker.js';
 import { checkOptionNames, type Duration, parseDuration } from '../core/values.js';
 import { LOCKS } from '../nest/binding.js';
 
+// The peer range admits Terminus 10, or an application that has it could not install this package at all.
+if (typeof HealthIndicatorService !== 'function') {
+  throw new LockUsageError(
+    'LockHealthIndicator needs @nestjs/terminus 11 or later, which also runs on Nest 10. Upgrade it.',
+  );
+}
+
 /** The options of `pingCheck`. */
 export interface LockHealthOptions {
   /** Checks only this back end. Default: all of them. */

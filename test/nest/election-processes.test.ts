@@ -4,7 +4,7 @@ import { describe, expect, it } from 'vitest';
 import { lacks, startProxy, until } from '../support/index.js';
 import { boot } from './apps.js';
 import { msBetween, startInstance } from './processes.js';
-import { connect, newStore, sqlite, STORES } from './stores.js';
+import { connect, newStore, SIMPLE_STORES, sqlite, STORES } from './stores.js';
 import type { BackendSpec } from '../conformance/backend-spec.js';
 
 const lease = 4000;
@@ -18,7 +18,8 @@ async function startWatcher(store: BackendSpec) {
   const app = await boot({}, { backend: connection.backend, lease });
   return {
     leaders: app.get(LeaderService),
-    queued: (count: number) => until(async () => (await app.locks.inspect('chief')).waiters.length === count),
+    queued: () =>
+      until(async () => connection.backend.exclusiveOnly || (await app.locks.inspect('chief')).waiters.length === 1),
     async [Symbol.asyncDispose]() {
       await app.app.close();
       await connection[Symbol.asyncDispose]();
@@ -26,7 +27,7 @@ async function startWatcher(store: BackendSpec) {
   };
 }
 
-for (const kind of STORES) {
+for (const kind of [...STORES, ...SIMPLE_STORES]) {
   describe.skipIf(lacks(...kind.needs)).concurrent(`an election among processes on ${kind.name}`, () => {
     const hasLink = kind !== sqlite;
 
@@ -56,7 +57,7 @@ for (const kind of STORES) {
           first.send('stand');
           await leads(first);
           second.send('stand');
-          await watcher.queued(1);
+          await watcher.queued();
           link.silence();
           const succeededAtNs = await leads(second);
           expect((await first.reported('deposed')).atNs).toBeLessThan(succeededAtNs);
@@ -67,7 +68,7 @@ for (const kind of STORES) {
           first.send('stand');
         }
 
-        await watcher.queued(1);
+        await watcher.queued();
         await second.kill();
         const killedAtNs = process.hrtime.bigint();
         expect(msBetween(killedAtNs, await leads(first))).toBeLessThan(lease + SLACK_MS);
@@ -78,7 +79,7 @@ for (const kind of STORES) {
           tokens.push(lock.token);
           return once(lock.signal, 'abort');
         });
-        await watcher.queued(1);
+        await watcher.queued();
         await first.kill('SIGTERM');
         await until(() => ledAtNs);
         const handOverMs = msBetween((await first.reported('deposed')).atNs, ledAtNs);

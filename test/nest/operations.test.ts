@@ -17,7 +17,7 @@ import { instrumentLocks, LockTelemetryModule } from 'nestjs-distributed-lock/op
 import { LockHealthIndicator } from 'nestjs-distributed-lock/terminus';
 import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { of } from 'rxjs';
-import { afterEach, describe, expect, it } from 'vitest';
+import { afterEach, describe, expect, it, vi } from 'vitest';
 import { lacks, startProxy, until } from '../support/index.js';
 import { boot, gate, serve, withLocks } from './apps.js';
 import { connect, newStore, redis } from './stores.js';
@@ -54,6 +54,13 @@ describe.skipIf(lacks('redis'))('the health indicator', () => {
     }
     await expect(indicator.pingCheck('locks', { backend: 'redsi' })).rejects.toThrow(LockUsageError);
   });
+});
+
+it('says which Terminus the health indicator needs', async () => {
+  vi.resetModules();
+  vi.doMock('@nestjs/terminus', () => ({ HealthIndicatorService: undefined }));
+  await expect(import('../../lib/terminus.js')).rejects.toThrow('needs @nestjs/terminus 11');
+  vi.doUnmock('@nestjs/terminus');
 });
 
 describe('OpenTelemetry', () => {

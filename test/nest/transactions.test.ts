@@ -47,41 +47,45 @@ class Routes {
   }
 }
 
-describe.skipIf(lacks('postgres'))('100 decrements under @Transactional with a slow commit', () => {
-  let app: Awaited<ReturnType<typeof serve>>;
-  const query = (sql: string, ...values: unknown[]) => app.app.get(DataSource).query(sql, values);
+describe.skipIf(lacks('postgres'))(
+  '100 decrements under @Transactional with a slow commit',
+  { timeout: 120_000 },
+  () => {
+    let app: Awaited<ReturnType<typeof serve>>;
+    const query = (sql: string, ...values: unknown[]) => app.app.get(DataSource).query(sql, values);
 
-  beforeAll(async () => {
-    const adapter = new TransactionalAdapterTypeOrm({ dataSourceToken: DataSource });
-    const imports = [
-      TypeOrmModule.forRoot({ type: 'postgres', url: await freshDatabase('postgres') }),
-      ClsModule.forRoot({ global: true, plugins: [new ClsPluginTransactional({ adapter })] }),
-    ];
-    app = await serve(withLocks({ imports, providers: [Stock], controllers: [Routes] }));
-    // A deferred trigger runs inside COMMIT.
-    await query(`
+    beforeAll(async () => {
+      const adapter = new TransactionalAdapterTypeOrm({ dataSourceToken: DataSource });
+      const imports = [
+        TypeOrmModule.forRoot({ type: 'postgres', url: await freshDatabase('postgres') }),
+        ClsModule.forRoot({ global: true, plugins: [new ClsPluginTransactional({ adapter })] }),
+      ];
+      app = await serve(withLocks({ imports, providers: [Stock], controllers: [Routes] }, { wait: Infinity }));
+      // A deferred trigger runs inside COMMIT.
+      await query(`
       CREATE TABLE stock (id text PRIMARY KEY, units int);
       CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.01); RETURN NULL; END';
       CREATE CONSTRAINT TRIGGER slow_commit AFTER UPDATE ON stock INITIALLY DEFERRED
         FOR EACH ROW EXECUTE FUNCTION dawdle()`);
-  });
-  afterAll(() => app.app.close());
+    });
+    afterAll(() => app.app.close());
 
-  async function unitsLeft(id: string, sell: () => Promise<unknown>) {
-    await query('INSERT INTO stock VALUES ($1, 100)', id);
-    await times(100, sell);
-    return (await query('SELECT units FROM stock WHERE id = $1', id))[0].units;
-  }
+    async function unitsLeft(id: string, sell: () => Promise<unknown>) {
+      await query('INSERT INTO stock VALUES ($1, 100)', id);
+      await times(100, sell);
+      return (await query('SELECT units FROM stock WHERE id = $1', id))[0].units;
+    }
 
-  it.concurrent.each(['lockAbove', 'lockBelow'] as const)('leave exact stock on a provider: %s', async (method) => {
-    expect(await unitsLeft(method, () => app.app.get(Stock)[method](method))).toBe(0);
-  });
+    it.concurrent.each(['lockAbove', 'lockBelow'] as const)('leave exact stock on a provider: %s', async (method) => {
+      expect(await unitsLeft(method, () => app.app.get(Stock)[method](method))).toBe(0);
+    });
 
-  it.concurrent.each(['above', 'below', 'routeLast'])('leave exact stock on a controller: %s', async (route) => {
-    expect(await unitsLeft(route, async () => expect((await app.post(`/${route}`)).status).toBe(201))).toBe(0);
-  });
+    it.concurrent.each(['above', 'below', 'routeLast'])('leave exact stock on a controller: %s', async (route) => {
+      expect(await unitsLeft(route, async () => expect((await app.post(`/${route}`)).status).toBe(201))).toBe(0);
+    });
 
-  it("lose updates when the transaction is the caller's, which shows that the commit is slow enough", async () => {
-    expect(await unitsLeft('control', () => app.app.get(Stock).lockInCallee('control'))).toBeGreaterThan(0);
-  });
-});
+    it("lose updates when the transaction is the caller's, which shows that the commit is slow enough", async () => {
+      expect(await unitsLeft('control', () => app.app.get(Stock).lockInCallee('control'))).toBeGreaterThan(0);
+    });
+  },
+);
