@@ -4,34 +4,36 @@ import { availableParallelism, cpus, totalmem } from 'node:os';
 import { inspect } from 'node:util';
 import { demand, ServerPool } from '../support/index.js';
 import { readArguments, USAGE } from './arguments.js';
+import { launch } from './launch.js';
 import { explain, figuresTable, recoveryTable, type Row } from './report.js';
-import { CONTROL_TITLES, runFaults, type RunOptions } from './run.js';
-import { describeStep } from './schedule.js';
+import { CONTROL_TITLES, type RunOptions } from './run.js';
+import { describeStep, type Step } from './schedule.js';
 import { TARGETS } from './targets/index.js';
 
 type Settings = ReturnType<typeof readArguments>;
-type Plan = { title: string; row?: Row } & Pick<RunOptions, 'target' | 'control' | 'faults' | 'durationMs'>;
+type Plan = { title: string; row?: Row } & Pick<RunOptions, 'backend' | 'control' | 'faults' | 'durationMs'>;
 
 function plansOf({ backends, controls, faults, durationMs }: Settings): Plan[] {
-  const target = TARGETS[backends[0]!];
+  const first = backends[0]!;
   return [
-    ...backends.map((name) => ({ title: TARGETS[name].title, target: TARGETS[name], faults, durationMs })),
+    ...backends.map((backend) => ({ title: TARGETS[backend].title, backend, faults, durationMs })),
     // One fault of each kind is enough for a control to fail.
-    ...controls.map((control) => ({ title: `Control: ${target.title}, ${CONTROL_TITLES[control]}`, target, control })),
+    ...controls.map((control) => ({
+      title: `Control: ${TARGETS[first].title}, ${CONTROL_TITLES[control]}`,
+      backend: first,
+      control,
+    })),
   ];
 }
 
 async function carryOut(plan: Plan, { seed, leaseMs, workers, only, verbose }: Settings, pool: ServerPool) {
-  const { title, control } = plan;
+  const { title, control, backend } = plan;
   console.error(`${title}: starting`);
-  const result = await runFaults({
-    ...plan,
-    ...{ seed, leaseMs, workers, only },
-    createDatabase: (name) => pool.createDatabase(name),
-    onStep(step) {
-      if (verbose || step.number % 10 === 0) console.error(`${title}: ${describeStep(step)}`);
-    },
-  });
+  const dataUrl = await pool.createDatabase(TARGETS[backend].data);
+  const onStep = (step: Step) => {
+    if (verbose || step.number % 10 === 0) console.error(`${title}: ${describeStep(step)}`);
+  };
+  const result = await launch({ ...plan, seed, leaseMs, workers, only, dataUrl }, { onStep });
   plan.row = { title, result };
   const [good, bad] = control ? ['failed, as it must', 'DID NOT FAIL AS IT MUST'] : ['passed', 'FAILED'];
   console.error(`${title}: ${result.asExpected ? good : `${bad}\n${explain(result)}`}`);
@@ -59,7 +61,7 @@ async function main(): Promise<boolean> {
     return true;
   }
   const plans = plansOf(settings);
-  demand(...plans.flatMap(({ target }) => [...target.needs, target.data]));
+  demand(...plans.flatMap(({ backend }) => [...TARGETS[backend].needs, TARGETS[backend].data]));
   console.error(`Seed: ${settings.seed}`);
   const pool = new ServerPool();
   const queue = [...plans];

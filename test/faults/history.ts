@@ -34,6 +34,7 @@ export type Fact =
   | { type: 'log'; worker?: string; message: string }
   // Written by the runner.
   | { type: 'fault'; step: number; kind: string; victim: string }
+  | { type: 'stalled'; from: number }
   | { type: 'killed'; worker: string }
   | { type: 'crashed'; worker: string; output: string }
   /** A server was killed that keeps nothing on disk. It was dead at `at`. */

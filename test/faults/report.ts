@@ -8,6 +8,7 @@ export interface Row {
 }
 
 const MOST_SHOWN = 12;
+const STALL_MATTERS_MS = 10_000;
 
 function table(rows: (string | number)[][]): string {
   const cells = rows.map((row) => row.map((cell) => cell.toLocaleString('en-US')));
@@ -57,12 +58,14 @@ export function recoveryTable(runs: Row[], leaseMs: number): string {
 }
 
 /** Why a run did not go as it should: each violation, under the step during which it happened. */
-export function explain({ violations, history, steps, aborted, historyDir }: RunResult): string {
-  const faults = entriesOf(history, 'fault');
+export function explain({ violations, blows, steps, aborted, historyDir }: RunResult): string {
+  const faults = entriesOf(blows, 'fault');
   const lines = violations.slice(0, MOST_SHOWN).map(({ check, at, text }) => {
     const fault = faults.findLast((each) => each.at <= at);
     const during = fault ? `step ${describeStep(steps[fault.step - 1]!)}, on ${fault.victim}` : 'before any fault';
-    return `- ${check} at ${Math.round(at)}: ${text} (${during})`;
+    const stall = entriesOf(blows, 'stalled').find((each) => each.at > at && each.from < at + STALL_MATTERS_MS);
+    const note = stall ? `; the runner itself stalled for ${Math.round(stall.at - stall.from)} ms` : '';
+    return `- ${check} at ${Math.round(at)}: ${text} (${during}${note})`;
   });
   if (violations.length > MOST_SHOWN) lines.push(`- and ${violations.length - MOST_SHOWN} more`);
   if (aborted) lines.push(`- broken off${steps.length ? ` in step ${describeStep(steps.at(-1)!)}` : ''}: ${aborted}`);

@@ -1,16 +1,16 @@
-import { mkdtempSync, rmSync } from 'node:fs';
+import { cpSync, mkdtempSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { openDataSource } from '../conformance/drivers/typeorm.js';
-import { until } from '../support/index.js';
-import type { SqlName } from '../support/servers/pool.js';
+import { tempDir, until } from '../support/index.js';
 import { check, type Verdict } from './checker.js';
 import { createCounters, readCounters } from './counters.js';
 import { Crew } from './crew.js';
 import { type Entry, HistoryReader, Journal, monoMs } from './history.js';
 import { awaitProgress, Injection, type Stage } from './nemesis.js';
 import { describeStep, type FaultKind, LINK_FAULTS, PROCESS_FAULTS, schedule, type Step } from './schedule.js';
-import { openLocker, type RunningTarget, type Target } from './targets/target.js';
+import { TARGETS } from './targets/index.js';
+import { openLocker, type RunningTarget } from './targets/target.js';
 import { GOALS } from './workload.js';
 
 /** The runs that must fail, and the check that must catch each. */
@@ -19,26 +19,30 @@ export const CONTROL_TITLES = { unfenced: 'no fencing', broken: 'a broken lease'
 export type Control = keyof typeof CONTROLS;
 
 export interface RunOptions {
-  target: Target;
+  backend: keyof typeof TARGETS;
   seed: string;
   leaseMs: number;
   workers: number;
-  /** Makes an empty database for the counters, and gives its URL. */
-  createDatabase(name: SqlName): Promise<string>;
+  /** An empty database for the counters. */
+  dataUrl: string;
   /** The run ends at whichever limit comes first. With neither, it has each kind of fault once. */
   faults?: number;
   durationMs?: number;
   /** Leaves the other kinds out. */
   only?: readonly FaultKind[];
   control?: Control;
+}
+
+export interface RunHooks {
   /** Awaited when all processes have started, before any of them works. */
-  onReady?(): Promise<void>;
-  onStep?(step: Step): void;
+  onReady(): Promise<void>;
+  onStep(step: Step): void;
 }
 
 export interface RunResult extends Verdict {
   steps: Step[];
-  history: Entry[];
+  /** The part of the history that says when and where each fault struck. */
+  blows: Entry[];
   /** Where the history is, if it was kept: only that of a run which did not go as it should. */
   historyDir?: string;
   /** Why the schedule was broken off, if it was. */
@@ -53,7 +57,7 @@ function kindsFor({ embedded, faults }: RunningTarget, only?: readonly FaultKind
 }
 
 /** Gives the reason if it could not go on. */
-async function play(stage: Stage, options: RunOptions, steps: Step[]): Promise<string | undefined> {
+async function play(stage: Stage, options: RunOptions, hooks: RunHooks, steps: Step[]): Promise<string | undefined> {
   const kinds = kindsFor(stage.target, options.only);
   if (kinds.length === 0) return 'none of these faults applies to this target';
   const { durationMs = Infinity, faults = options.durationMs ? Infinity : kinds.length } = options;
@@ -64,7 +68,7 @@ async function play(stage: Stage, options: RunOptions, steps: Step[]): Promise<s
       if (steps.length >= faults || monoMs() >= endAt) break;
       steps.push(step);
       stage.journal.record({ type: 'log', message: describeStep(step) });
-      options.onStep?.(step);
+      hooks.onStep(step);
       await new Injection(stage, step).run();
     }
   } catch (error) {
@@ -81,29 +85,40 @@ async function leftoversIn({ target, leaseMs }: Stage): Promise<string[]> {
   return await look();
 }
 
+/** While this process stalls, every link is silent. That excuses nothing, but it may explain a slow recovery. */
+function watchForStalls(journal: Journal): Disposable {
+  let from = monoMs();
+  const timer = setInterval(() => {
+    if (monoMs() - from > 600) journal.record({ type: 'stalled', from });
+    from = monoMs();
+  }, 100);
+  return { [Symbol.dispose]: () => clearInterval(timer) };
+}
+
 /** Starts a store and workers, puts them through the seed's faults, and judges what happened. */
-export async function runFaults(options: RunOptions): Promise<RunResult> {
-  const { seed, leaseMs, control } = options;
-  await using target = await options.target.start();
-  const dataUrl = await options.createDatabase(options.target.data);
+export async function runFaults(options: RunOptions, hooks: RunHooks): Promise<RunResult> {
+  const { seed, leaseMs, control, dataUrl } = options;
+  await using target = await TARGETS[options.backend].start();
   const data = await openDataSource(dataUrl, { poolSize: 1 });
   await using _data = { [Symbol.asyncDispose]: () => data.destroy() };
   await createCounters(data);
 
-  const historyDir = mkdtempSync(join(tmpdir(), 'dlock-history-'));
+  using dir = tempDir('faults');
+  const historyDir = dir.path;
   using journal = new Journal(historyDir, 'runner');
+  using _watch = watchForStalls(journal);
   const reader = new HistoryReader(historyDir);
   const job = { seed, leaseMs, dataUrl, historyDir, fenced: control !== 'unfenced' };
   const driver = control === 'broken' ? join(__dirname, 'drivers/broken.ts') : undefined;
   await using crew = new Crew(target, job, journal, reader, driver);
   const workers = [];
   while (workers.length < options.workers) workers.push(await crew.prepare());
-  await options.onReady?.();
+  await hooks.onReady();
   for (const worker of workers) crew.join(worker);
 
   const stage = { target, crew, journal, reader, historyDir, leaseMs };
   const steps: Step[] = [];
-  const aborted = await play(stage, options, steps);
+  const aborted = await play(stage, options, hooks, steps);
   await crew.rest();
   const leftovers = await leftoversIn(stage).catch((error) => [`whatever is behind "${String(error)}"`]);
   await crew.dismiss();
@@ -114,6 +129,8 @@ export async function runFaults(options: RunOptions): Promise<RunResult> {
   const { violations } = verdict;
   const passed = control ? violations.some(({ check }) => check === CONTROLS[control]) : violations.length === 0;
   const asExpected = passed && !aborted;
-  if (asExpected) rmSync(historyDir, { recursive: true });
-  return { ...verdict, steps, history, aborted, asExpected, historyDir: asExpected ? undefined : historyDir };
+  const keptIn = asExpected ? undefined : mkdtempSync(join(tmpdir(), 'dlock-history-'));
+  if (keptIn) cpSync(historyDir, keptIn, { recursive: true });
+  const blows = history.filter(({ type }) => ['fault', 'aimed', 'stalled'].includes(type));
+  return { ...verdict, steps, blows, aborted, asExpected, historyDir: keptIn };
 }

@@ -63,7 +63,7 @@ export async function restart(server: ManagedServer, blow: Blow, { forgets = fal
   await server.kill();
   if (forgets) blow.forgot();
   await blow.stayDown();
-  await server.restart({ keepData: !forgets });
+  await server.restart();
 }
 
 export async function freeze(server: ManagedServer, blow: Blow): Promise<void> {
