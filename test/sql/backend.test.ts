@@ -83,7 +83,7 @@ for (const { name, needs } of DATABASES) {
 
     it('does not revive a claim that has expired', async () => {
       await using scene = await startScene(name);
-      const lock = await scene.start(undefined, { lease: '4s' }).acquire('a');
+      const lock = await scene.start().acquire('a');
       const store = await scene.openClaims();
 
       await store.query(`UPDATE ${CLAIMS} SET expires_ms = 1`);

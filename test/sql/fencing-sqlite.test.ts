@@ -94,6 +94,21 @@ describe.concurrent.each([
   });
 });
 
+describe('fencedTransaction on SQLite', () => {
+  it('does not take a stall of its own event loop for a busy file', async () => {
+    await using scene = await startScene('sqlite');
+    const bank = await scene.openBank({ timeout: 200 });
+    await using lock = await scene.start().acquire('a');
+    await sleep(1);
+
+    const calls = Promise.all([1, 2].map((amount) => fencedTransaction(bank, lock, (tx) => deposit(tx, amount))));
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 400);
+    await calls;
+
+    expect(await balanceOf(bank)).toBe(3);
+  });
+});
+
 // Each of these would fail, or hang for the whole busy timeout, if the wait took the event loop with it.
 describe.concurrent('a busy SQLite file leaves the event loop free', () => {
   it('while a fenced transaction waits for a writer', async () => {

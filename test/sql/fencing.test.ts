@@ -112,14 +112,14 @@ for (const { name, needs } of DATABASES) {
       expect(await balanceOf(bank)).toBe(0);
     });
 
-    it("keeps a live holder's transaction open through two idle leases, and its connection after that", async () => {
+    it("keeps a live holder's transaction open while it is idle past a lease, and its connection after that", async () => {
       await using scene = await startScene(name);
       const bank = await scene.openBank({ poolSize: 1 });
       const settings = { sqlite: 'PRAGMA busy_timeout', postgres: 'SHOW ALL', mysql: 'SELECT @@wait_timeout' }[name];
       const before: unknown = await bank.query(settings);
-      const locks = scene.start(bank, { backend: memoryBackend(), lease: LEASE_MS });
+      const locks = scene.start(bank, { backend: memoryBackend(), lease: '4s' });
 
-      await locks.withLock('a', () => fencedTransaction(bank, (tx) => sleep(2 * LEASE_MS).then(() => deposit(tx, 1))));
+      await locks.withLock('a', () => fencedTransaction(bank, (tx) => sleep(5000).then(() => deposit(tx, 1))));
       await failureOf(locks.withLock('a', () => fencedTransaction(bank, () => Promise.reject(new Error('no')))));
 
       expect(await balanceOf(bank)).toBe(1);

@@ -41,6 +41,9 @@ export function failureOf(work: Promise<unknown>): Promise<any> {
   );
 }
 
+/** A slow disk would stall the event loop, and with it the renewals of the tests that run alongside. */
+const prepareDatabase = (handle: { pragma(sql: string): unknown }) => void handle.pragma('synchronous = OFF');
+
 /** A new database, and everything that one test opens on it. */
 export async function startScene(name: DatabaseName) {
   const dir = name === 'sqlite' ? tempDir('sql') : undefined;
@@ -50,7 +53,7 @@ export async function startScene(name: DatabaseName) {
   const closers: (() => unknown)[] = [];
 
   async function open(extra: object = {}) {
-    const source = await new DataSource({ ...options, entities: [Account], ...extra }).initialize();
+    const source = await new DataSource({ ...options, entities: [Account], prepareDatabase, ...extra }).initialize();
     closers.push(() => source.isInitialized && source.destroy());
     return source;
   }

@@ -45,7 +45,7 @@ export function isBusy(error: unknown): boolean {
 }
 
 /** Tries again while the file is busy. SQLite's own busy timeout would sleep on the event loop. */
-export async function whenFree<T>(attempt: () => T, checkStillWanted: () => void): Promise<T> {
+async function whenFree<T>(attempt: () => T, checkStillWanted: () => void): Promise<T> {
   for (let tries = 0; ; tries++) {
     checkStillWanted();
     try {

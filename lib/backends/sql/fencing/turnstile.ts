@@ -1,17 +1,20 @@
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import type { DataSource, QueryRunner } from 'typeorm';
 import { LockBackendError, toError } from '../../../core/errors.js';
-import { isBusy, LONGEST_PAUSE_MS, pause, whenFree, type SqliteHandle } from '../sqlite.js';
+import { isBusy, LONGEST_PAUSE_MS, pause, type SqliteHandle } from '../sqlite.js';
 import type { Query } from './fence.js';
 
 interface Waiter {
-  readonly askedAtMonoMs: number;
+  readonly askedAtTick: number;
   resolve(): void;
   reject(error: Error): void;
 }
 
 /** TypeORM's default for `timeout`. */
 const DEFAULT_TIMEOUT_MS = 5000;
+
+/** Waits are counted in ticks of a timer, so that a stall of the event loop does not end those that had no try. */
+const TICKS_PER_TIMEOUT = 20;
 
 /** SQLite has no queue, so a process that has had the file for this long leaves a gap for the others. */
 const LONGEST_RUN_MS = 100;
@@ -30,7 +33,9 @@ export class Turnstile {
   private runningStrangers = 0;
   private occupied = false;
   private admitting = false;
-  private movedAtMonoMs = 0;
+  private tick = 0;
+  private leftAtTick = 0;
+  private leftAtMonoMs = 0;
   private runStartMonoMs = 0;
   private watchdog: NodeJS.Timeout | undefined;
 
@@ -80,7 +85,8 @@ export class Turnstile {
 
   leave(): void {
     this.occupied = false;
-    this.movedAtMonoMs = performance.now();
+    this.leftAtTick = this.tick;
+    this.leftAtMonoMs = performance.now();
     void this.admit();
   }
 
@@ -96,8 +102,8 @@ export class Turnstile {
 
   private wait(line: Waiter[]): Promise<void> {
     return new Promise((resolve, reject) => {
-      line.push({ askedAtMonoMs: performance.now(), resolve, reject });
-      this.watchdog ??= setInterval(() => this.endLongWaits(), Math.min(this.timeoutMs, 100));
+      line.push({ askedAtTick: this.tick, resolve, reject });
+      this.watchdog ??= setInterval(() => this.endLongWaits(), this.timeoutMs / TICKS_PER_TIMEOUT);
       void this.admit();
     });
   }
@@ -121,7 +127,7 @@ export class Turnstile {
 
   private hasHadLongRun(): boolean {
     const nowMonoMs = performance.now();
-    if (nowMonoMs - this.movedAtMonoMs > LONGEST_PAUSE_MS) this.runStartMonoMs = nowMonoMs;
+    if (nowMonoMs - this.leftAtMonoMs > LONGEST_PAUSE_MS) this.runStartMonoMs = nowMonoMs;
     return nowMonoMs - this.runStartMonoMs > LONGEST_RUN_MS;
   }
 
@@ -130,11 +136,10 @@ export class Turnstile {
     if (this.transactions.length === 0) return true;
     if (this.runningStrangers > 0 || this.handle.inTransaction) return false;
     try {
-      this.execAtOnce('BEGIN IMMEDIATE');
+      if (!this.tryExec('BEGIN IMMEDIATE')) return false;
       this.occupied = true;
       this.transactions.shift()?.resolve();
     } catch (error) {
-      if (isBusy(error)) return false;
       this.transactions.shift()?.reject(toError(error));
     }
     return true;
@@ -143,28 +148,30 @@ export class Turnstile {
   /** Without WAL, a commit has to wait for the readers in other processes. */
   private async commit(): Promise<void> {
     const deadlineMonoMs = performance.now() + this.timeoutMs;
-    await whenFree(
-      () => this.execAtOnce('COMMIT'),
-      () => {
-        if (performance.now() > deadlineMonoMs + LONGEST_PAUSE_MS)
-          throw this.timeoutError('a reader in another process');
-      },
-    );
+    for (let tries = 0; !this.tryExec('COMMIT'); tries++) {
+      if (performance.now() > deadlineMonoMs) throw this.timeoutError('a reader in another process');
+      await pause(tries);
+    }
   }
 
-  private execAtOnce(sql: string): void {
+  /** False if the file is busy. The application's busy timeout, which would sleep on the event loop, is set aside. */
+  private tryExec(sql: string): boolean {
     const busyTimeout = Number(this.handle.pragma('busy_timeout', { simple: true }));
     try {
       this.handle.exec(`PRAGMA busy_timeout = 0; ${sql}`);
+      return true;
+    } catch (error) {
+      if (isBusy(error)) return false;
+      throw error;
     } finally {
       this.handle.exec(`PRAGMA busy_timeout = ${busyTimeout}`);
     }
   }
 
   private endLongWaits(): void {
-    const longAgoMonoMs = performance.now() - this.timeoutMs;
+    const longAgoTick = ++this.tick - TICKS_PER_TIMEOUT;
     for (const line of [this.strangers, this.transactions]) {
-      while (line[0] && Math.max(line[0].askedAtMonoMs, this.movedAtMonoMs) < longAgoMonoMs) {
+      while (line[0] && Math.max(line[0].askedAtTick, this.leftAtTick) < longAgoTick) {
         line.shift()?.reject(this.timeoutError(this.blocker()));
       }
     }
