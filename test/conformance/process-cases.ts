@@ -69,8 +69,9 @@ export const processCases = [
     if (input.permits) assert.equal(await live.canTake('pool', { permits: 3 }), false);
   }),
 
-  check("are told after SIGSTOP past the lease, stay alive, and leave the other's lock alone", [], async (scene) => {
+  check("are told after SIGSTOP past the lease, stay alive, and leave the other's locks alone", [], async (scene) => {
     const live = await scene.start();
+    const first = await live.acquire('awaited');
     await using child = startWorker(scene, {
       role: 'freeze',
       options: { lease: scene.leaseMs },
@@ -78,8 +79,14 @@ export const processCases = [
     });
     const stale = await child.next();
     const waiter = await live.queue('k');
+    await live.untilWaiters('awaited', 1);
     child.send('freeze');
+    await child.next();
+    // The grant to the frozen waiter expires while it lies unread in the socket.
+    await first.release();
+    const second = new Pending(live.acquire('awaited'));
     const lock = await waiter.outcome(scene.leaseMs + scene.slackMs * 2);
+    const awaited = await second.outcome();
 
     child.resume();
 
@@ -93,6 +100,9 @@ export const processCases = [
     lock.assertHeld();
     await lock.release();
     assertRising([stale.token, lock.token, (await child.next()).token]);
+    await live.untilWaiters('awaited', 1);
+    await awaited.release();
+    assertRising([awaited.token, (await child.next()).token]);
     await assertEndsByItself(child, 10_000);
   }),
 

@@ -62,9 +62,11 @@ const roles = {
 
   async freeze(locks: Locker) {
     const seen: Record<string, unknown> = {};
+    const waiter = locks.withLock('awaited', ({ token }) => token).catch(codeOf);
     const call = locks.withLock('k', async (lock) => {
       const { signal } = lock;
       await checkpoint({ token: lock.token });
+      await report('freezing');
       process.kill(process.pid, 'SIGSTOP');
       // No timer has run since the freeze.
       try {
@@ -80,6 +82,7 @@ const roles = {
     seen.call = await call.catch(codeOf);
     await report(seen);
     await report({ token: await locks.withLock('k', ({ token }) => token) });
+    await report({ token: await waiter });
   },
 
   /** Closes with a holder, a waiter and a release that the store never got. */
