@@ -1,5 +1,6 @@
 import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { isDeepStrictEqual } from 'node:util';
 import { Injectable } from '@nestjs/common';
 import { Cron, Interval, ScheduleModule } from '@nestjs/schedule';
 import {
@@ -187,13 +188,17 @@ describe.skipIf(lacks('redis')).concurrent('on Redis', () => {
   it('runs a 10 ms job once per tick on three instances whose ticks are 300 ms apart', async () => {
     @Injectable()
     class Jobs {
-      ticks = { interval: 0, cron: 0 };
-      runs = { intervalAbove: 0, intervalBelow: 0, cronAbove: 0, cronBelow: 0 };
-      @Interval(900) intervalTick() {
-        this.ticks.interval++;
-      }
-      @Cron('* * * * * *') cronTick() {
-        this.ticks.cron++;
+      ticks = { intervalAbove: 0, intervalBelow: 0, cronAbove: 0, cronBelow: 0 };
+      runs = { ...this.ticks };
+      // Counts the scheduler's own calls, since on a busy machine it drops ticks of one job and not of another.
+      constructor() {
+        for (const job of Object.keys(this.ticks) as (keyof Jobs['ticks'])[]) {
+          const method = this[job];
+          this[job] = () => (this.ticks[job]++, method.call(this));
+          for (const key of Reflect.getMetadataKeys(method)) {
+            Reflect.defineMetadata(key, Reflect.getMetadata(key, method), this[job]);
+          }
+        }
       }
       @Interval(900) @LeaderOnly() intervalAbove() {
         return this.work('intervalAbove');
@@ -222,10 +227,8 @@ describe.skipIf(lacks('redis')).concurrent('on Redis', () => {
     await using third = await start();
     const [leader, ...followers] = [first, second, third].map((app) => app.get(Jobs)) as [Jobs, ...Jobs[]];
 
-    await until(() => followers.every(({ ticks }) => ticks.interval >= 3 && ticks.cron >= 3));
-    const { ticks, runs } = leader;
-    await until(() => [runs.intervalAbove, runs.intervalBelow].every((count) => count === ticks.interval));
-    await until(() => [runs.cronAbove, runs.cronBelow].every((count) => count === ticks.cron));
+    await until(() => [leader, ...followers].every(({ ticks }) => Object.values(ticks).every((count) => count >= 3)));
+    await until(() => isDeepStrictEqual(leader.runs, leader.ticks));
     expect(followers.flatMap((follower) => Object.values(follower.runs))).toEqual(Array(8).fill(0));
     for (const app of [first, second, third]) {
       expect(app.logger.lines.filter(({ level }) => level !== 'log')).toEqual([]);
