@@ -69,6 +69,8 @@ export function jmeter(defer: Defer): LoadTool {
         ...command,
         ...['-n', '-t', join(PLANS, 'oversell.jmx'), '-l', resultsFile, '-j', 'jmeter.log'],
         ...['-Jjmeter.save.saveservice.output_format=csv', '-Jsampleresult.timestamp.start=true'],
+        // It would otherwise take shutdown commands from the network.
+        '-Jjmeterengine.nongui.port=0',
         ...parameters.map(([name, value]) => `-J${name}=${value}`),
       ],
       read(csv, { purchases }) {

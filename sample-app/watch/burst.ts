@@ -63,7 +63,8 @@ export async function fireBurst(options: BurstOptions, show: (burst: Burst) => v
         ]);
         const outcome = timeline.finish(lane, isRecorded, { status, code: body.code });
         if (outcome === 'error') throw new Error(`${status} ${body.message}`);
-        if (outcome === 'soldOut') return;
+        // The buyer who was frozen leaves, which keeps its lane free for what became of that purchase.
+        if (outcome === 'soldOut' || mustFreeze) return;
         const latest = await expectOk<Stock>('GET', instance.url + stockPath);
         if (latest.sold >= counts.sold) counts = latest;
       }

@@ -1,10 +1,12 @@
 /** @import { Burst, Span } from '../view.js' */
 
 const SHORTEST_AXIS_MS = 3000;
+/** The part of the axis that is kept free after a thaw, for the flag. */
+const FLAG_SHARE = 0.21;
 const EMPTY_LANES = [[], [], [], []];
 
 /** @type {Partial<Record<Span['state'], string>>} */
-const LABELS = { frozen: 'frozen with the lock, until its lease runs out', lost: 'lock lost' };
+const LABELS = { frozen: 'frozen while holding the lock', lost: 'lock lost' };
 
 /**
  * @param {string} className
@@ -25,7 +27,8 @@ function box(className, ...content) {
  * @returns {HTMLElement[]}
  */
 export function drawLanes(burst, nowMs) {
-  const axisMs = Math.max(SHORTEST_AXIS_MS, nowMs);
+  const thawMs = burst?.lanes.flat().find(({ state }) => state === 'lost')?.toMs ?? 0;
+  const axisMs = Math.max(SHORTEST_AXIS_MS, nowMs, thawMs / (1 - FLAG_SHARE));
   /** @type {(element: HTMLElement, fromMs: number, toMs?: number) => HTMLElement} */
   const place = (element, fromMs, toMs) => {
     element.style.left = `${(100 * fromMs) / axisMs}%`;

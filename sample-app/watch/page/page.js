@@ -73,17 +73,17 @@ function show() {
   animate();
 }
 
-let frame = 0;
+let nextDrawing = 0;
 
-/** Redraws the lanes, on every frame while a burst is under way. */
+/** Redraws the lanes, 25 times a second while a burst is under way. */
 function animate() {
-  cancelAnimationFrame(frame);
+  clearTimeout(nextDrawing);
   for (const panel of PANELS) {
     const burst = view?.bursts[panel];
     const isLive = burst && !burst.isDone;
     const nowMs = (burst?.elapsedMs ?? 0) + (isLive ? performance.now() - viewReceivedAtMs : 0);
     find(`#${panel} .lanes`).replaceChildren(...drawLanes(burst, nowMs));
-    if (isLive) frame = requestAnimationFrame(animate);
+    if (isLive) nextDrawing = setTimeout(animate, 40);
   }
 }
 
