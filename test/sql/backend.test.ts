@@ -18,7 +18,8 @@ for (const { name, needs } of DATABASES) {
   describe.skipIf(lacks(...needs)).concurrent(`the SQL back end on ${name}`, () => {
     it('stores claims, tickets and fences in the documented format', async () => {
       await using scene = await startScene(name);
-      const [app, locks] = [await scene.open(), scene.start(undefined, { lease: '60s' })];
+      const [app, locks] = [await scene.open(), scene.start(undefined, { lease: '1h' })];
+      const startedAt = Date.now();
       const lock = await locks.acquire("é\0' ", { label: '😀\0' });
       await locks.acquire('export', { permits: 3 });
       await fencedTransaction(app, lock, () => undefined);
@@ -30,7 +31,9 @@ for (const { name, needs } of DATABASES) {
         Object.fromEntries(Object.entries(row).map(([k, v]) => [k, /^\d+$/.test(String(v)) ? Number(v) : v]));
       // The test's database shares this machine's clock, or comes near.
       const near = (ms: number, perMs = 1) =>
-        expect.toSatisfy((value: number) => Math.abs(value / perMs - Date.now() - ms) < 25_000);
+        expect.toSatisfy(
+          (value: number) => value / perMs - ms > startedAt - 5000 && value / perMs - ms < Date.now() + 5000,
+        );
       expect(plain(first)).toEqual({
         id: expect.stringMatching(/^[0-9a-f]{20}\.1$/),
         lock_key: Buffer.from('c3a9002720', 'hex'),
@@ -38,7 +41,7 @@ for (const { name, needs } of DATABASES) {
         ticket: near(0, 1000),
         mode: 'exclusive',
         permits: 1,
-        expires_ms: near(60_000),
+        expires_ms: near(3_600_000),
         since_ms: near(0),
         host: expect.any(Buffer),
         pid: process.pid,
@@ -95,7 +98,7 @@ for (const { name, needs } of DATABASES) {
 
     it('serves a queue that is longer than a poll reads, in order', async () => {
       await using scene = await startScene(name);
-      const [a, b] = [scene.start(), scene.start(undefined, { batchWindow: 0 })];
+      const [a, b] = [scene.start(), scene.start(undefined, { batchWindow: 0, wait: Infinity })];
       const writer = await a.acquire('a');
       const order: number[] = [];
       const readers = Promise.all(times(150, () => b.acquire('a', { mode: 'read' })));

@@ -99,7 +99,8 @@ describe('fencedTransaction on SQLite', () => {
     await using scene = await startScene('sqlite');
     const bank = await scene.openBank({ timeout: 200 });
     await using lock = await scene.start().acquire('a');
-    await sleep(1);
+    // From here, timers come before anything else that the stall delays.
+    await nextTurn();
 
     const calls = Promise.all([1, 2].map((amount) => fencedTransaction(bank, lock, (tx) => deposit(tx, amount))));
     Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 400);

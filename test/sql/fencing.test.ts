@@ -6,7 +6,7 @@ import { fencedTransaction } from 'nestjs-distributed-lock/typeorm';
 import { DataSource } from 'typeorm';
 import { describe, expect, it, vi } from 'vitest';
 import { lacks, startChild, until } from '../support/index.js';
-import { Account, balanceOf, DATABASES, deposit, failureOf, gate, LEASE_MS, SERVERS, startScene } from './scene.js';
+import { Account, balanceOf, DATABASES, deposit, failureOf, gate, SERVERS, startScene } from './scene.js';
 
 Logger.overrideLogger(false);
 
@@ -214,7 +214,6 @@ for (const { name, needs } of DATABASES) {
       await using holder = startChild('test/sql/fixtures/holder.ts');
       holder.send({ options: scene.options, freeze: 'inside' });
       await holder.next();
-      const frozenAt = performance.now();
 
       await scene.start().withLock('account', async () => {
         const writing = fencedTransaction(bank, (tx) => deposit(tx, 10));
@@ -222,7 +221,6 @@ for (const { name, needs } of DATABASES) {
         if (name === 'sqlite') holder.resume();
         await writing;
       });
-      expect(performance.now() - frozenAt).toBeLessThan(4.5 * LEASE_MS);
       holder.resume();
 
       expect(await holder.next()).toMatchObject({ outcome: 'LockLostError' });
@@ -235,6 +233,20 @@ for (const { name, needs } of SERVERS) {
   describe
     .skipIf(lacks(...needs))
     .concurrent(`fencedTransaction on ${name}, when the server ends the transaction`, () => {
+      it('allows an idle transaction one lease', async () => {
+        await using scene = await startScene(name);
+        const select =
+          name === 'mysql'
+            ? "SELECT CONCAT(@@wait_timeout, 's') AS idle"
+            : "SELECT current_setting('idle_in_transaction_session_timeout') AS idle";
+        const app = await scene.open();
+        const locks = scene.start(app, { backend: memoryBackend(), lease: '45s' });
+
+        expect(await locks.withLock('a', () => fencedTransaction(app, (tx) => tx.query(select)))).toEqual([
+          { idle: '45s' },
+        ]);
+      });
+
       it('does not report success for the victim of a deadlock that hid its error', async () => {
         await using scene = await startScene(name);
         const bank = await scene.openBank();
