@@ -228,7 +228,7 @@ describe('forRootAsync', () => {
   it("makes another provider's factory wait for slow options", async () => {
     const called = gate();
     const useFactory = () => called.opened.then(() => ({ backend: memoryBackend() }));
-    const early = (hooks: Hooks) => Promise.all([hooks.note('factory'), called.open()]);
+    const early = (hooks: Hooks) => (called.open(), hooks.note('factory'));
     await using app = await bootBare({
       imports: [DistributedLockModule.forRootAsync({ useFactory })],
       providers: [Hooks, { provide: 'early', inject: [Hooks], useFactory: early }],
@@ -240,7 +240,8 @@ describe('forRootAsync', () => {
     const called = gate();
     const useFactory = async (hooks: Hooks) => {
       vi.useFakeTimers({ toFake: ['setTimeout'] });
-      await Promise.all([hooks.note('options'), called.open()]);
+      called.open();
+      await hooks.note('options');
       return { backend: memoryBackend() };
     };
     const imports = [moduleOf({ providers: [Hooks], exports: [Hooks] })];
