@@ -81,7 +81,7 @@ describe('Nest 10 on Express, as CommonJS, with the oldest peers allowed', () =>
   describe('and its other peers', () => {
     beforeAll(async () => {
       await project.install(
-        ...['typeorm@0.3.20', 'reflect-metadata@0.2.2', ...nest('10.4.9', 'express'), 'pg@8.23.1', 'mysql2@3.27.0'],
+        ...['typeorm@0.3.22', 'reflect-metadata@0.2.2', ...nest('10.4.9', 'express'), 'pg@8.23.1', 'mysql2@3.27.0'],
         ...['@nestjs/terminus@11.0.0', '@opentelemetry/api@1.7.0'],
       );
       await project.compile('typeorm', 'operations');
