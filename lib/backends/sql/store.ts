@@ -101,8 +101,8 @@ export class SqlStore implements LockStore {
   /** Runs a script of at most one `SELECT` that may safely run twice. */
   private async ask(script: Script): Promise<Row[]> {
     const { results } = await this.link.run(script).catch((error: LinkError) => {
-      // The server may have closed the connection while it was idle.
-      if (error.failure !== 'broken') throw error;
+      // The connection may have been closed or gone silent while it was idle. Two tries fit in a lease.
+      if (error.failure === 'refused') throw error;
       return this.link.run(script);
     });
     // A database that only reads, such as a replica, has not recovered. The next round will tell.
