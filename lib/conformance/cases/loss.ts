@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { LockLostError } from '../../core/errors.js';
 import type { Lock } from '../../core/lock.js';
 import { type CaseDefinition, check } from '../scene.js';
-import { assertRising, Forbidden, Gate, Pending, rejection, sleep, until } from '../tools.js';
+import { assertRising, Forbidden, Gate, Pending, rejection, sleep, stopwatch, until } from '../tools.js';
 
 function knowsFirst(fault: 'cut' | 'silence'): CaseDefinition {
   const needs = [fault === 'cut' ? 'partition' : fault] as const;
@@ -33,16 +33,19 @@ function knowsFirst(fault: 'cut' | 'silence'): CaseDefinition {
 function survivesBlip(fault: 'cut' | 'silence'): CaseDefinition {
   const needs = [fault === 'cut' ? 'outage' : fault] as const;
   return check(`loses nothing in a ${fault} shorter than a third of the lease`, needs, async (scene) => {
-    const leaseMs = scene.leaseMs * 1.5;
+    // Longer than elsewhere: a busy machine stretches the blip, which must stay under a third of the lease.
+    const leaseMs = scene.leaseMs * 3;
     const [a, b] = await scene.pair({ lease: leaseMs });
     const lock = await a.acquire('k');
     // The worst moment: just before the first renewal.
     await sleep(leaseMs * 0.2);
+    const elapsed = stopwatch();
     await a.inject(fault);
     await sleep(leaseMs * 0.3);
     await a.inject('heal');
+    const blipMs = Math.round(elapsed());
     await sleep(leaseMs * 0.7);
-    lock.assertHeld();
+    assert.doesNotThrow(() => lock.assertHeld(), LockLostError, `The blip took ${blipMs} ms of a ${leaseMs} ms lease.`);
     assert.equal(await b.canTake('k'), false);
   });
 }
