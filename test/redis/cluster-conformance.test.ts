@@ -5,5 +5,8 @@ import { runningCluster } from './stores.js';
 describeStore({
   name: 'Redis Cluster, with a keyPrefix',
   needs: ['redis-server'],
+  // A reconnect begins by asking where the primary is.
+  leaseMs: 3_000,
+  slackMs: 2_900,
   start: async () => runningCluster(await startRedisCluster({ downAfterMs: 60_000 }), { keyPrefix: 'app:' }),
 });

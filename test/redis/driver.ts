@@ -16,7 +16,8 @@ export interface DriverOptions {
 /** Any Redis back end, from an application's own client. `address` is a URL, or `host:port,host:port`. */
 export async function build({ address, namespace, options = {} }: BackendSpec): Promise<BuiltBackend> {
   const { sentinel, cluster, simple, ioredis5, keyPrefix, natMap } = options as DriverOptions;
-  const { Redis, Cluster } = (await (ioredis5 ? import('ioredis5') : import('ioredis'))) as typeof import('ioredis');
+  const ioredis: unknown = await (ioredis5 ? import('ioredis5') : import('ioredis'));
+  const { Redis, Cluster } = ioredis as typeof import('ioredis');
   const nodes = address.split(',').map((node) => ({ host: node.split(':')[0]!, port: Number(node.split(':')[1]) }));
   const common = { lazyConnect: true, keyPrefix, natMap };
   const client = cluster

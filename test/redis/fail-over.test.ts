@@ -61,6 +61,17 @@ describe.skipIf(lacks('redis-server')).concurrent('A fail-over', { timeout: 120_
     await expectQueueToSurvive(runningCluster(group, { ioredis5 }), 'p:', () => group.failOver(how, primary));
   });
 
+  it('can be followed over a link that needs more than a second to ask for the primary', async () => {
+    await using group = await startRedisSentinel({ downAfterMs: 60_000 });
+    const store = runningSentinel(group);
+    const { spec, proxies } = await store.route!(store.spec('p:'));
+    for (const proxy of proxies.slice(0, group.sentinels.length)) proxy.delay(600);
+    await using app = new App((await buildBackend(spec)).backend, { lease: 20_000, wait: '1m' });
+    const outcome = await app.withLock('k', () => 'ran').catch(String);
+    await Promise.all(proxies.map((proxy) => proxy.stop()));
+    expect(outcome).toBe('ran');
+  });
+
   it('there and back, with a silent sentinel, never lets two in under contention', async () => {
     await using group = await startRedisSentinel({ downAfterMs: 2_000 });
     await using a = await fair(group.options, { wait: '2m' });

@@ -5,5 +5,8 @@ import { runningSentinel } from './stores.js';
 describeStore({
   name: 'Redis Sentinel',
   needs: ['redis-server'],
+  // A reconnect begins by asking where the primary is.
+  leaseMs: 3_000,
+  slackMs: 2_900,
   start: async () => runningSentinel(await startRedisSentinel({ downAfterMs: 60_000 })),
 });

@@ -89,12 +89,18 @@ export function singleUseOptions(silenceMs: number): RedisOptions {
     disconnectTimeout: 0,
     role: 'master',
     sentinelRetryStrategy: () => null,
-    // Each connection asks the sentinels in order, and the first may have died with the primary.
-    sentinelCommandTimeout: Math.min(1000, silenceMs),
     failoverDetector: false,
     // ioredis would otherwise move a live connection to another server without telling us.
     maintNotifications: 'disabled',
   };
+}
+
+/**
+ * How long one sentinel or Cluster node gets to say where the primary is, after `misses` rounds in which none did. It
+ * starts short, as the first that is asked may have died with the primary, and grows, or a slow link would never connect.
+ */
+export function discoveryMs(misses: number, silenceMs: number): number {
+  return Math.min(1000 * 2 ** misses, 2 * silenceMs);
 }
 
 /** A copy of a driver's error without the command that it carries, which for a login holds the password. */

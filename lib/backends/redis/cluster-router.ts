@@ -1,6 +1,6 @@
 import { inspect } from 'node:util';
 import { Redis, type Cluster } from 'ioredis';
-import { isCluster, redact, type Template } from './clients.js';
+import { discoveryMs, isCluster, redact, type Template } from './clients.js';
 import { Link, type LinkSettings } from './link.js';
 import { closedError, SingleRouter, type Router } from './router.js';
 
@@ -34,8 +34,8 @@ class ClusterRouter implements Router {
   private slots: Promise<string[][]> | undefined;
   private asking: Cluster | undefined;
   private knownNodes: string[] = [];
-  /** Either list of nodes may be out of date, so after a failure the other one has its turn. */
-  private askKnownNodes = false;
+  private misses = 0;
+  private discoveredAtMonoMs = 0;
   private closed = false;
 
   constructor(
@@ -53,7 +53,7 @@ class ClusterRouter implements Router {
 
   async allLinks(): Promise<Link[]> {
     // An idle process has not heard of a new primary.
-    this.suspect();
+    if (performance.now() - this.discoveredAtMonoMs > this.settings.silenceMs) this.suspect();
     const primaries = new Set((await this.currentSlots()).flatMap((nodes) => nodes.slice(0, 1)));
     return await Promise.all([...primaries].map((address) => this.linkTo(address)));
   }
@@ -96,13 +96,13 @@ class ClusterRouter implements Router {
   }
 
   private async discover(): Promise<string[][]> {
-    // Given no nodes, ioredis starts from the ones that the application gave it.
-    const cluster = this.template.duplicate(this.askKnownNodes ? this.knownNodes.map(splitAddress) : [], {
+    // Given no nodes, ioredis starts from the application's. Either list may be out of date, so they take turns.
+    const cluster = this.template.duplicate(this.misses % 2 === 0 ? this.knownNodes.map(splitAddress) : [], {
       lazyConnect: true,
       enableReadyCheck: false,
       shardedSubscribers: false,
       clusterRetryStrategy: null,
-      slotsRefreshTimeout: Math.min(1000, this.settings.silenceMs),
+      slotsRefreshTimeout: discoveryMs(this.misses, this.settings.silenceMs),
     });
     let nodeError: Error | undefined;
     cluster.on('error', () => undefined);
@@ -111,10 +111,11 @@ class ClusterRouter implements Router {
     try {
       await cluster.connect();
       this.knownNodes = [...new Set([...new Set(cluster.slots)].flat())].filter(Boolean);
-      this.askKnownNodes = true;
+      this.misses = 0;
+      this.discoveredAtMonoMs = performance.now();
       return cluster.slots;
     } catch (error) {
-      this.askKnownNodes = !this.askKnownNodes;
+      this.misses++;
       this.slots = undefined;
       throw nodeError ?? error;
     } finally {

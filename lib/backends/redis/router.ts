@@ -1,6 +1,6 @@
 import { inspect } from 'node:util';
 import type { Redis } from 'ioredis';
-import { redact } from './clients.js';
+import { discoveryMs, redact } from './clients.js';
 import { Link, type LinkSettings } from './link.js';
 
 /** Finds the server that has a key. */
@@ -35,6 +35,7 @@ export async function scanAll(router: Router, pattern: string, type: 'hash' | 's
 export class SingleRouter implements Router {
   readonly sharded = false;
   private link: Link | undefined;
+  private misses = 0;
   private closed = false;
 
   constructor(
@@ -45,7 +46,9 @@ export class SingleRouter implements Router {
   linkFor(): Promise<Link> {
     if (this.closed) return Promise.reject(closedError());
     if (!this.link || this.link.failure) {
-      this.link = new Link((options) => this.template.duplicate(options), this.settings);
+      this.misses = this.link?.failure?.message.startsWith('All sentinels are unreachable') ? this.misses + 1 : 0;
+      const sentinelCommandTimeout = discoveryMs(this.misses, this.settings.silenceMs);
+      this.link = new Link((options) => this.template.duplicate({ ...options, sentinelCommandTimeout }), this.settings);
     }
     return this.link.ready;
   }

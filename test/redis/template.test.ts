@@ -1,0 +1,122 @@
+import { Injectable } from '@nestjs/common';
+import { Test } from '@nestjs/testing';
+import { DistributedLockModule, LockLostError, LockUsageError, ReadLocked, Semaphore } from 'nestjs-distributed-lock';
+import { type SimpleLock, SimpleLockBackend } from 'nestjs-distributed-lock';
+import { describe, expect, it } from 'vitest';
+import { until } from '../support/index.js';
+import { App, assertRising, Gauge, LEASE_MS, Pending, sleep, times } from './helpers.js';
+
+/** Only what the template demands. */
+class MinimalLock extends SimpleLockBackend {
+  readonly rows = new Map<string, { owner: string; untilMonoMs: number }>();
+  private token = 0n;
+
+  async tryLock({ key, owner, leaseMs }: SimpleLock): Promise<bigint | undefined> {
+    if ((this.rows.get(key)?.untilMonoMs ?? 0) > performance.now()) return undefined;
+    this.rows.set(key, { owner, untilMonoMs: performance.now() + leaseMs });
+    return ++this.token;
+  }
+
+  async waitLock(_key: string, signal: AbortSignal): Promise<void> {
+    await sleep(5, undefined, { signal });
+  }
+
+  async unlock({ key, owner }: SimpleLock): Promise<void> {
+    if (this.rows.get(key)?.owner === owner) this.rows.delete(key);
+  }
+}
+
+describe.concurrent('A back end with only tryLock, waitLock and unlock', () => {
+  it('excludes, re-enters, takes several keys and times out', async () => {
+    const backend = new MinimalLock();
+    await using a = new App(backend);
+    await using b = new App(backend);
+    const [gauge, tokens] = [new Gauge(), [] as bigint[]];
+
+    const calls = times(40, (call) => {
+      const app = call % 2 ? a : b;
+      return app.withLock(['x', 'y'], async (lock) => {
+        tokens.push(lock.tokenFor('y'));
+        await app.withLock('y', () => gauge.visit());
+      });
+    });
+    await Promise.all(calls);
+
+    expect([gauge.most, gauge.visits, backend.rows.size]).toEqual([1, 40, 0]);
+    assertRising(tokens);
+    await a.acquire('x');
+    await expect(b.acquire('x', { wait: 300 })).rejects.toMatchObject({ code: 'LOCK_TIMEOUT' });
+  });
+
+  it('ends a hold with its lease, and tells the holder before another enters', async () => {
+    const backend = new MinimalLock();
+    await using a = new App(backend);
+    await using b = new App(backend);
+    const stale = await a.acquire('k');
+    const next = await b.acquire('k');
+    expect(() => stale.assertHeld()).toThrow(LockLostError);
+    await stale.release();
+    expect(await a.canTake('k')).toBe(false);
+    next.assertHeld();
+  });
+
+  it('frees a lock whose tryLock threw after the store had granted it', async () => {
+    const backend = new MinimalLock();
+    backend.tryLock = async (lock) => {
+      backend.tryLock = MinimalLock.prototype.tryLock;
+      await backend.tryLock(lock);
+      throw new Error('the reply was lost');
+    };
+    await using app = new App(backend, { lease: '5m' });
+    expect(await app.withLock('k', ({ token }) => token)).toBe(2n * 64n);
+  });
+
+  it('names the mistake of a tryLock that gives no bigint', async () => {
+    await using app = new App(Object.assign(new MinimalLock(), { tryLock: async () => true }));
+    await expect(app.acquire('k')).rejects.toThrow('must give a bigint token');
+  });
+
+  it('names the method that an optional feature lacks', async () => {
+    await using app = new App(new MinimalLock());
+    await expect(app.inspect('k')).rejects.toThrow('MinimalLock has no holderOf()');
+    await expect(app.list('')).rejects.toThrow('MinimalLock has no listKeys()');
+    await expect(app.forceRelease('k')).rejects.toThrow(/MinimalLock has no (evict|holderOf)\(\)/);
+  });
+
+  it('refuses a read lock and a semaphore', async () => {
+    await using app = new App(new MinimalLock());
+    const refusal = { code: 'LOCK_USAGE', message: expect.stringMatching(/MinimalLock.*exclusive/s) };
+    await expect(app.withReadLock('k', () => {})).rejects.toMatchObject(refusal);
+    await expect(app.withSemaphore('k', 2, () => {})).rejects.toMatchObject(refusal);
+  });
+
+  it.each([
+    ['@ReadLocked', ReadLocked('k')],
+    ['@Semaphore', Semaphore(2)],
+  ])('refuses %s at boot', async (_, Decorator) => {
+    @Injectable()
+    class Reports {
+      @Decorator async list() {}
+    }
+    const imports = [DistributedLockModule.forRoot({ backend: new MinimalLock() })];
+    const boot = async () => (await Test.createTestingModule({ imports, providers: [Reports] }).compile()).init();
+    const error = await boot().catch((thrown) => thrown);
+    expect(error).toBeInstanceOf(LockUsageError);
+    expect(error.message).toMatch(/Reports\.list.*exclusive/s);
+  });
+});
+
+describe('A back end with a session', () => {
+  it("gives a caller that waited the session's lease, and not the longer one of the module", async () => {
+    const session = { sentAtMonoMs: performance.now(), leaseMs: LEASE_MS };
+    const backend = Object.assign(new MinimalLock(), { sessionLease: () => session });
+    await using app = new App(backend, { lease: '5m' });
+    const first = await app.acquire('k');
+    const waiter = new Pending(app.acquire('k', { label: 'a claim of its own' }));
+    await waiter.assertStillWaiting();
+    await first.release();
+    const lock = await waiter.outcome();
+    await until(() => lock.signal.aborted);
+    expect(lock.signal.reason).toBeInstanceOf(LockLostError);
+  });
+});
