@@ -22,6 +22,9 @@ export class Project {
   ) {
     mkdirSync(dir);
     cpSync(join(__dirname, 'app'), join(dir, 'src'), { recursive: true });
+    const { platform } = options;
+    const adapter = `export { ${platform}Adapter as Adapter } from '@nestjs/platform-${platform.toLowerCase()}';`;
+    writeFileSync(join(dir, 'src/platform.ts'), adapter);
     this.write('package.json', { name: 'shop', private: true, type: options.type });
   }
 
@@ -66,7 +69,7 @@ export class Project {
     const output = await run(
       this.dir,
       [process.execPath, ...flags, 'node_modules/jest/bin/jest.js', '--config', config, '-i', `dist/${spec}.spec.js`],
-      { PLATFORM: this.options.platform, STORE_URL: storeUrl, NAMESPACE: uniqueName(), FORCE_COLOR: '0' },
+      { STORE_URL: storeUrl, NAMESPACE: uniqueName(), FORCE_COLOR: '0' },
     );
     expect(output).toMatch(/^Tests: +(\d+) passed, \1 total$/m);
   }

@@ -3,7 +3,8 @@ import { DistributedLockModule, type LockBackend, Locked, LockService } from 'ne
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect } from '@jest/globals';
 import { Controller, type INestApplication, Inject, Module, Param, Post } from '@nestjs/common';
-import { type AbstractHttpAdapter, NestFactory } from '@nestjs/core';
+import { NestFactory } from '@nestjs/core';
+import { Adapter } from './platform.js';
 
 interface Stock {
   units: number;
@@ -41,13 +42,7 @@ export async function openShop(backend: LockBackend, stock: Stock): Promise<INes
   })
   class ShopModule {}
 
-  const platform = process.env.PLATFORM!;
-  const adapters = (await import(`@nestjs/platform-${platform.toLowerCase()}`)) as Record<
-    string,
-    new () => AbstractHttpAdapter
-  >;
-  const adapter = new adapters[`${platform}Adapter`]!();
-  const app = await NestFactory.create(ShopModule, adapter, { logger: ['error'], abortOnError: false });
+  const app = await NestFactory.create(ShopModule, new Adapter(), { logger: ['error'], abortOnError: false });
   await app.listen(0, '127.0.0.1');
   return app;
 }
