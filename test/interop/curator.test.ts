@@ -141,7 +141,7 @@ describe.skipIf(lacks('zookeeper', 'curator')).concurrent('beside Apache Curator
       using dir = tempDir();
       const file = join(dir.path, 'counter');
       writeFileSync(file, '0');
-      const module = { batchWindow: '10ms', lease: '20s' };
+      const module = { batchWindow: '10ms' };
       const apps = await Promise.all([start(undefined, { module }), start(undefined, { module })]);
       const sections: { side: string; token: bigint }[] = [];
       const repeat = async (side: string, increment: () => Promise<[number, bigint]>) => {

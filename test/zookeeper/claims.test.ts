@@ -3,10 +3,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type AcquireOptions, LockBackendError } from 'nestjs-distributed-lock';
 import { describe, expect, it } from 'vitest';
 import { lacks, until } from '../support/index.js';
-import { atRequest, loseReplyTo, Op, opcodesIn, stage, waiters } from './helpers.js';
+import { atRequest, loseReplyTo, Op, opcodesIn, SHORT, stage, waiters } from './helpers.js';
 
-/** No heartbeat falls inside a test that counts requests. */
-const QUIET = { module: { lease: '60s' } };
 const CURATOR = '_c_00000000-0000-4000-8000-000000000000-';
 
 describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
@@ -31,7 +29,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
 
   it('takes and frees a lock with three requests in two round trips', async (test) => {
     const { root, startLinked } = await stage(test);
-    const { locks, link, nodes } = await startLinked(QUIET);
+    const { locks, link, nodes } = await startLinked();
     await nodes.create(`${root}/k`);
     const packets: number[][] = [];
     link.onRequest = (chunk) => packets.push(opcodesIn(chunk));
@@ -42,7 +40,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
 
   it('lists a long queue once, and not at each hand-off or cancellation', async (test) => {
     const { root, start, startLinked } = await stage(test);
-    const [a, b] = await Promise.all([startLinked(QUIET), start(undefined, QUIET)]);
+    const [a, b] = await Promise.all([startLinked(), start()]);
     const held = await b.locks.acquire('k');
     const cancel = new AbortController();
     const order: number[] = [];
@@ -68,7 +66,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
 
   it('tells a holder whose node is deleted, also while it is disconnected', async (test) => {
     const { root, start, startLinked } = await stage(test);
-    const [a, b] = await Promise.all([startLinked(QUIET), start()]);
+    const [a, b] = await Promise.all([startLinked(), start()]);
     const [first, second] = [await a.locks.acquire('first'), await a.locks.acquire('second', { permits: 2 })];
 
     await b.nodes.remove(`${root}/first`, { recursive: true });
@@ -81,24 +79,27 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
     expect(String(second.signal.reason)).toMatch(/its node was deleted/);
   });
 
-  it('does not admit a waiter whose own node was deleted', async (test) => {
-    const { root, start } = await stage(test);
-    const [a, b] = await Promise.all([start(), start()]);
-    const held = await a.locks.acquire('k');
-    const [holderNode] = (await a.nodes.children(`${root}/k`))!;
-    const entered: string[] = [];
-    const deleted = b.locks.withLock('k', () => entered.push('deleted'));
-    await waiters(a, 'k', 1);
-    const waiterNode = (await a.nodes.children(`${root}/k`))!.find((name) => name !== holderNode);
-    const later = a.locks.withLock('k', () => sleep(200).then(() => entered.push('later')));
-    await waiters(a, 'k', 2);
+  it.for(['this', 'another'])(
+    'does not admit a waiter whose node was deleted, after a holder of %s process',
+    async (whose, test) => {
+      const { root, start } = await stage(test);
+      const [a, b] = await Promise.all([start(), start()]);
+      const held = await (whose === 'this' ? b : a).locks.acquire('k');
+      const [holderNode] = (await a.nodes.children(`${root}/k`))!;
+      const entered: string[] = [];
+      const deleted = b.locks.withLock('k', () => entered.push('deleted'));
+      await waiters(a, 'k', 1);
+      const waiterNode = (await a.nodes.children(`${root}/k`))!.find((name) => name !== holderNode);
+      const later = a.locks.withLock('k', () => sleep(200).then(() => entered.push('later')));
+      await waiters(a, 'k', 2);
 
-    await a.nodes.remove(`${root}/k/${waiterNode}`);
-    await held.release();
+      await a.nodes.remove(`${root}/k/${waiterNode}`);
+      await held.release();
 
-    await Promise.all([deleted, later]);
-    expect(entered).toEqual(['later', 'deleted']);
-  });
+      await Promise.all([deleted, later]);
+      expect(entered).toEqual(['later', 'deleted']);
+    },
+  );
 
   it('keeps a writer behind the read node that Curator 5.5 leaves when it downgrades', async (test) => {
     const { root, start } = await stage(test);
@@ -132,7 +133,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
 
   it('gives concurrent tries exactly the free permits', async (test) => {
     const { start } = await stage(test);
-    const apps = await Promise.all([1, 2, 3].map(() => start(undefined, { module: { lease: '20s' } })));
+    const apps = await Promise.all([1, 2, 3].map(() => start()));
     for (const permits of [1, 4, 9, 12, 5, 9]) {
       const tries = [...apps, ...apps, ...apps].map(({ locks }) => locks.tryAcquire('k', { permits }));
       const granted = (await Promise.all(tries)).filter((lock) => lock !== undefined);
@@ -144,7 +145,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
 
   it("refuses a try that is stuck behind a dead waiter's node, and does not call that an outage", async (test) => {
     const { root, start } = await stage(test);
-    const { locks, nodes } = await start();
+    const { locks, nodes } = await start(undefined, SHORT);
     await nodes.create(`${root}/k/locks/${CURATOR}lock-`, { ephemeral: true, sequential: true });
     expect(await locks.tryAcquire('k', { permits: 2 })).toBeUndefined();
   });
@@ -156,10 +157,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
   ])('removes the node of %s whose reply was lost, for a caller that gave up or stayed', async (row, test) => {
     const [, parent, options] = row;
     const { root, start, startLinked } = await stage(test);
-    const [{ locks, link }, { nodes }] = await Promise.all([
-      startLinked({ ...QUIET, retry: { baseDelay: 50 } }),
-      start(),
-    ]);
+    const [{ locks, link }, { nodes }] = await Promise.all([startLinked({ retry: { baseDelay: 50 } }), start()]);
     const path = `${root}/${parent}`;
     await nodes.create(path);
 
@@ -180,7 +178,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
 
   it('backs off between failed acquire requests, and gives up after the last retry', async (test) => {
     const { startLinked } = await stage(test);
-    const { locks, link } = await startLinked({ ...QUIET, retry: { baseDelay: '100ms', maxRetries: '3' } });
+    const { locks, link } = await startLinked({ retry: { baseDelay: '100ms', maxRetries: '3' } });
     const sentAt: number[] = [];
     link.onRequest = (chunk) => {
       if (!opcodesIn(chunk).includes(Op.create)) return;
@@ -196,7 +194,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
 
   it('neither backs off nor counts retries for waiters and releases', async (test) => {
     const { start, startLinked } = await stage(test);
-    const [a, b] = await Promise.all([startLinked({ ...QUIET, retry: { baseDelay: '1h', maxRetries: 0 } }), start()]);
+    const [a, b] = await Promise.all([startLinked({ retry: { baseDelay: '1h', maxRetries: 0 } }), start()]);
     const held = await b.locks.acquire('k');
     const waiting = a.locks.acquire('k');
     await until(() => a.session['listeners'].size > 0);
@@ -216,7 +214,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
 
   it('removes the containers that it made without waiting for the server, and no other parent', async (test) => {
     const { root, startLinked } = await stage(test);
-    const { locks, link, nodes } = await startLinked();
+    const { locks, link, nodes } = await startLinked(SHORT);
     await nodes.create(`${root}/persistent`);
     let sent = '';
     link.onRequest = (chunk) =>

@@ -6,6 +6,8 @@ import { startZooKeeperEnsemble } from '../support/servers/zookeeper-ensemble.js
 describeStore({
   name: 'ZooKeeper ensemble',
   needs: ['zookeeper-server'],
+  // Three servers and the links between them share the machine with the cases.
+  leaseMs: 3000,
   async start() {
     const ensemble = await startZooKeeperEnsemble({ config: { syncLimit: 50 } });
     const running = await runningZooKeeper(ensemble.url);

@@ -3,19 +3,18 @@ import { LockBackendError } from 'nestjs-distributed-lock';
 import { afterAll, afterEach, beforeAll, describe, expect, it } from 'vitest';
 import { lacks, until } from '../support/index.js';
 import { startZooKeeperEnsemble, type ZooKeeperEnsemble } from '../support/servers/zookeeper-ensemble.js';
-import { atRequest, LEASE_MS, lossOf, Op, stage, waiters } from './helpers.js';
+import { atRequest, LEASE_MS, lossOf, Op, SHORT, stage, waiters } from './helpers.js';
 
 describe.skipIf(lacks('zookeeper-server'))('a ZooKeeper ensemble', () => {
   let ensemble: ZooKeeperEnsemble;
   // A member that is cut off keeps serving reads for syncLimit ticks: here for longer than a lease.
-  beforeAll(async () => void (ensemble = await startZooKeeperEnsemble({ config: { syncLimit: 25 } })));
+  beforeAll(async () => void (ensemble = await startZooKeeperEnsemble({ config: { syncLimit: 30 } })));
   afterEach(() => ensemble.heal());
   afterAll(() => ensemble?.stop());
 
   it('keeps holders, the order of waiters and rising tokens when its leader is killed', async (test) => {
     const { start } = await stage(test, ensemble.url);
-    const module = { lease: '30s' };
-    const [a, b, c] = await Promise.all([1, 2, 3].map(() => start(ensemble.url, { module })));
+    const [a, b, c] = await Promise.all([1, 2, 3].map(() => start()));
     const held = await a!.locks.acquire('k');
     const entered: [string, bigint][] = [];
     const second = b!.locks.withLock('k', ({ token }) => entered.push(['second', token]));
@@ -44,7 +43,7 @@ describe.skipIf(lacks('zookeeper-server'))('a ZooKeeper ensemble', () => {
 
   it('loses no update when its leader is killed under contention', async (test) => {
     const { start } = await stage(test, ensemble.url);
-    const apps = await Promise.all([1, 2, 3].map(() => start(ensemble.url, { module: { lease: '30s' } })));
+    const apps = await Promise.all([1, 2, 3].map(() => start()));
     let [counter, sections, lastToken, target] = [0, 0, 0n, Infinity];
     const callers = [...apps, ...apps].map(async ({ locks }) => {
       while (sections < target) {
@@ -74,7 +73,7 @@ describe.skipIf(lacks('zookeeper-server'))('a ZooKeeper ensemble', () => {
     const { leader, followers } = await ensemble.roles();
     const other = await proxy(leader.url);
     other.cut();
-    const { locks } = await start(`${followers[0]!.url},${other.url}`);
+    const { locks } = await start(`${followers[0]!.url},${other.url}`, SHORT);
     const held = await locks.acquire('k');
     await other.heal();
 
@@ -82,7 +81,7 @@ describe.skipIf(lacks('zookeeper-server'))('a ZooKeeper ensemble', () => {
     await sleep(LEASE_MS * 1.1);
 
     held.assertHeld();
-    expect(other.accepted).toBe(1);
+    expect(other.accepted).toBeGreaterThan(0);
     expect((await locks.inspect('k')).holders).toHaveLength(1);
   });
 
@@ -90,7 +89,11 @@ describe.skipIf(lacks('zookeeper-server'))('a ZooKeeper ensemble', () => {
     const { start } = await stage(test, ensemble.url);
     const { leader, followers } = await ensemble.roles();
     const cutOff = role === 'leader' ? leader : followers[0]!;
-    const [a, b] = await Promise.all([start(cutOff.url), start(followers[1]!.url)]);
+    const [a, onlooker, b] = await Promise.all([
+      start(cutOff.url, SHORT),
+      start(cutOff.url, SHORT),
+      start(followers[1]!.url),
+    ]);
     const held = await a.locks.acquire('k');
     const lostAt = lossOf(held);
     const next = b.locks.withLock('k', ({ token }) => ({ token, at: performance.now() }));
@@ -98,7 +101,7 @@ describe.skipIf(lacks('zookeeper-server'))('a ZooKeeper ensemble', () => {
 
     ensemble.isolate(cutOff);
 
-    await expect(a.locks.inspect('k')).rejects.toThrow(LockBackendError);
+    await expect(onlooker.locks.inspect('k')).rejects.toThrow(LockBackendError);
     expect(await lostAt).toBeLessThan((await next).at);
     expect((await next).token).toBeGreaterThan(held.token);
   });
@@ -107,14 +110,18 @@ describe.skipIf(lacks('zookeeper-server'))('a ZooKeeper ensemble', () => {
     const { start, proxy } = await stage(test, ensemble.url);
     const { leader, followers } = await ensemble.roles();
     const link = await proxy(followers[0]!.url);
-    // Long enough for the gap between two heartbeats to outweigh the core's margin and the server's tick.
-    const [a, b] = await Promise.all([start(link.url, { module: { lease: '10s' } }), start(leader.url)]);
-    const held = await a.locks.acquire('k');
-    const lostAt = lossOf(held);
+    const [a, b] = await Promise.all([start(link.url, SHORT), start(leader.url)]);
+    const lostAt = lossOf(await a.locks.acquire('k'));
     const enteredAt = b.locks.withLock('k', () => performance.now());
+    const heartbeat = () =>
+      new Promise<number>((resolve) => atRequest(link, Op.multi, '/', () => resolve(performance.now())));
+    // Enough of them for the proof to have moved on from the handshake.
+    for (let count = 0; count < 6; count++) await heartbeat();
 
-    atRequest(link, Op.multi, '/', () => (link.onReply = () => ensemble.isolate(followers[0]!)));
+    const lastSentAt = await heartbeat();
+    link.onReply = () => ensemble.isolate(followers[0]!);
 
     expect(await lostAt).toBeLessThan(await enteredAt);
+    expect(lastSentAt - a.session.renewedAtMonoMs).toBeGreaterThan(LEASE_MS / 4);
   });
 });

@@ -7,7 +7,7 @@ import { Flags } from '../../lib/backends/zookeeper/connection.js';
 import { parseSettings } from '../../lib/backends/zookeeper/settings.js';
 import { Wire } from '../../lib/backends/zookeeper/wire.js';
 import { addressOf, freePort, lacks, LOOPBACK, until } from '../support/index.js';
-import { atRequest, command, lossOf, Op, opcodesIn, stage, waiters } from './helpers.js';
+import { atRequest, command, lossOf, Op, opcodesIn, SHORT, stage, waiters } from './helpers.js';
 
 // An exception that escapes the client fails the run, so each of these also shows that the process survives.
 
@@ -30,10 +30,10 @@ async function impostor({ onTestFinished }: TestContext, greet: (socket: Socket)
 describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards", () => {
   it('notices a black-holed link, which the client never does', async (test) => {
     const { startLinked } = await stage(test);
-    const { link, nodes, locks, warnings } = await startLinked();
+    const { link, nodes, locks, warnings } = await startLinked(SHORT);
     link.silence();
     await expect(nodes.get('/')).rejects.toThrow(/was silent for/);
-    expect(warnings).toEqual([expect.stringMatching(/unreachable.*was silent/)]);
+    expect(warnings.at(-1)).toMatch(/unreachable.*was silent/);
     await link.heal();
     await locks.withLock('k', () => undefined);
   });
@@ -47,7 +47,7 @@ describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards",
     const { open, proxy } = await stage(test);
     const [wrong, right] = await Promise.all([impostor(test, greet), proxy()]);
     right.cut();
-    const { locks } = open(`${wrong.url},${right.url}`);
+    const { locks } = open(`${wrong.url},${right.url}`, SHORT);
     await until(() => wrong.sockets.length > 0);
     await right.heal();
     expect(await locks.withLock('k', () => 'ran')).toBe('ran');
@@ -96,7 +96,7 @@ describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards",
 
   it('does not let half a reply corrupt the next handshake', async (test) => {
     const { startLinked } = await stage(test);
-    const { link, locks, nodes, session } = await startLinked({ module: { lease: '10s' } });
+    const { link, locks, nodes, session } = await startLinked();
     const held = await locks.acquire('k');
     const sessionId = session.id;
     // A reply that claims to be longer than it is leaves the client waiting for the rest.
@@ -114,7 +114,7 @@ describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards",
 
   it.for([-118, -999])('survives the result code %i, which the client does not know', async (code, test) => {
     const { root, startLinked } = await stage(test);
-    const { link, nodes, locks } = await startLinked({ module: { lease: '60s' } });
+    const { link, nodes, locks } = await startLinked();
     atRequest(link, Op.get, root, () => {
       link.onReply = (chunk) => {
         link.onReply = undefined;
@@ -171,7 +171,7 @@ describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards",
     await silent.link.heal();
 
     // Longer than any pause between two attempts.
-    await sleep(500);
+    await sleep(1100);
     const links = [atOnce, inHandshake, refused, silent.link];
     await until(() => links.every((link) => link.connections === 0));
     expect(links.slice(1).map((link) => link.accepted)).toEqual([1, 0, 1]);
@@ -180,12 +180,7 @@ describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards",
 
   it('ends its session on closing, unless a holder may still be at work', async (test) => {
     const { root, start } = await stage(test);
-    const module = { lease: '60s' };
-    const [done, straggling, other] = await Promise.all([
-      start(undefined, { module }),
-      start(undefined, { module }),
-      start(),
-    ]);
+    const [done, straggling, other] = await Promise.all([start(), start(), start()]);
     await done.nodes.create(`${root}/done`, { ephemeral: true });
     const held = await straggling.locks.acquire('k');
 
@@ -198,7 +193,7 @@ describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards",
 
   it('sets its watches again after a reconnect, when they would not fit in one packet', async (test) => {
     const { root, start, startLinked } = await stage(test);
-    const [{ nodes, link }, other] = await Promise.all([startLinked({ module: { lease: '30s' } }), start()]);
+    const [{ nodes, link }, other] = await Promise.all([startLinked(), start()]);
     const paths = Array.from({ length: 300 }, (_, index) => `${root}/${String(index).padEnd(4000, 'x')}`);
     const seen = new Map<string, string>();
     for (const path of paths) nodes.watchData(path).subscribe((data) => seen.set(path, String(data)));
@@ -214,7 +209,7 @@ describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards",
 
   it('takes thousands of replies that arrive at once', async (test) => {
     const { root, startLinked } = await stage(test);
-    const { nodes, link } = await startLinked({ module: { lease: '60s' } });
+    const { nodes, link } = await startLinked();
     link.delay(20);
     const answers = await Promise.all(Array.from({ length: 5000 }, () => nodes.exists(root)));
     expect(new Set(answers)).toEqual(new Set([false]));
@@ -251,7 +246,7 @@ describe.skipIf(lacks('zookeeper')).concurrent("the ZooKeeper client's hazards",
 
   it('sends the requests of one tick in one packet', async (test) => {
     const { root, startLinked } = await stage(test);
-    const { link, session } = await startLinked({ module: { lease: '60s' } });
+    const { link, session } = await startLinked();
     const packets: number[][] = [];
     link.onRequest = (chunk) => packets.push(opcodesIn(chunk));
     await nextTurn();

@@ -6,7 +6,9 @@ import type { ZooKeeperStore } from '../../lib/backends/zookeeper/store.js';
 import { Locker } from '../../lib/core/locker.js';
 import { addressOf, ask, type FaultProxy, sharedServer, startProxy, uniqueName, until } from '../support/index.js';
 
+/** For tests that wait for a heartbeat or a time limit. The others have a lease that no load on the machine upsets. */
 export const LEASE_MS = 4000;
+export const SHORT = { module: { lease: LEASE_MS } };
 
 export interface App {
   locks: Locker;
@@ -20,7 +22,7 @@ export interface AppOptions extends ZooKeeperBackendOptions {
 }
 
 /** One test's root, applications and proxies, which all end with the test. */
-export async function stage({ onTestFinished }: Pick<TestContext, 'onTestFinished'>, servers?: string) {
+export async function stage({ onTestFinished }: Pick<TestContext, 'onTestFinished'>, servers?: string, lease = 60_000) {
   const url = servers ?? (await sharedServer('zookeeper'));
   const root = `/${uniqueName('zk')}`;
   const apps: App[] = [];
@@ -35,7 +37,7 @@ export async function stage({ onTestFinished }: Pick<TestContext, 'onTestFinishe
     const warnings: string[] = [];
     const backend = zookeeperBackend(address, { root, ...options });
     const locks = new Locker(
-      { backend, lease: LEASE_MS, shutdownTimeout: 0, batchWindow: 0, ...module },
+      { backend, lease, shutdownTimeout: 0, batchWindow: 0, ...module },
       { log: () => undefined, warn: (message) => warnings.push(message) },
     );
     const store = locks.storeOf() as ZooKeeperStore;

@@ -136,7 +136,7 @@ describe.skipIf(lacks('zookeeper')).concurrent('ZooKeeperNodes', () => {
 
   it('makes a registration again after a deletion or a lost reply, and removes it after an outage', async (test) => {
     const { root, start, startLinked } = await stage(test);
-    const [{ nodes, link }, other] = await Promise.all([startLinked({ module: { lease: '30s' } }), start()]);
+    const [{ nodes, link }, other] = await Promise.all([startLinked(), start()]);
     const path = `${root}/a`;
     loseReplyTo(link, Op.container, root);
     const registration = nodes.register(path);

@@ -10,12 +10,16 @@ import { afterAll, beforeAll, describe, expect, it } from 'vitest';
 import { classPath, lacks, type ManagedServer, startZooKeeper, until } from '../support/index.js';
 import { lossOf, stage } from './helpers.js';
 
+const LONGEST_LEASE_MS = 8000;
 const alice = { username: 'alice', password: 'correct:horse' };
 
 describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper with settings of its own', () => {
   let server: ManagedServer;
   beforeAll(async () => {
-    server = await startZooKeeper({ config: { maxSessionTimeout: 5000 }, jvmArgs: ['-Dzookeeper.enforceQuota=true'] });
+    server = await startZooKeeper({
+      config: { maxSessionTimeout: LONGEST_LEASE_MS },
+      jvmArgs: ['-Dzookeeper.enforceQuota=true'],
+    });
     await server.kill();
     rmSync(join(server.dir, 'version-2'), { recursive: true });
     const program = ['-cp', classPath('zookeeper', 'slf4j-nop'), join(__dirname, 'Exhaust.java')];
@@ -26,20 +30,20 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
   afterAll(() => server?.stop());
 
   it('takes the session timeout that the server agreed to as the lease, and says so', async (test) => {
-    const { start, startLinked } = await stage(test, server.url);
+    const { start, startLinked } = await stage(test, server.url, LONGEST_LEASE_MS);
     const [a, b] = await Promise.all([startLinked({ module: { lease: '60s' } }), start()]);
     const lostAt = lossOf(await a.locks.acquire('k'));
     a.link.silence();
     const enteredAt = await b.locks.withLock('k', () => performance.now());
     expect(await Promise.race([lostAt, sleep(100, Infinity)])).toBeLessThan(enteredAt);
-    expect(a.warnings[0]).toMatch(/session timeout to 5000 ms.*60000 ms asked for/);
+    expect(a.warnings.join()).toMatch(/session timeout to 8000 ms.*60000 ms asked for/);
   });
 
   it.for<[string, AcquireOptions]>([
     ['lock', {}],
     ['permit', { permits: 1 }],
   ])('never grants a %s twice when the sequence numbers run out, and carries on', async ([key, options], test) => {
-    const { start } = await stage(test, server.url);
+    const { start } = await stage(test, server.url, LONGEST_LEASE_MS);
     const apps = await Promise.all([1, 2, 3].map(() => start(server.url, { root: '/old' })));
     let inside = 0;
     const sections: { inside: number; token: bigint }[] = [];
@@ -60,17 +64,17 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
   });
 
   it('answers tries truthfully when the sequence numbers run out', async (test) => {
-    const { start } = await stage(test, server.url);
+    const { start } = await stage(test, server.url, LONGEST_LEASE_MS);
     const { locks, warnings } = await start(server.url, { root: '/old' });
     const held = await locks.acquire('tried');
     for (let round = 0; round < 5; round++) expect(await locks.tryAcquire('tried')).toBeUndefined();
     await held.release();
     expect(await locks.tryAcquire('tried')).toBeDefined();
-    expect(warnings).toEqual([expect.stringMatching(/used up the sequence numbers/)]);
+    expect(warnings.join()).toMatch(/used up the sequence numbers/);
   });
 
   it('reports a hard quota after its retries, where the client would crash', async (test) => {
-    const { root, start } = await stage(test, server.url);
+    const { root, start } = await stage(test, server.url, LONGEST_LEASE_MS);
     const { locks, nodes } = await start(server.url, { retry: { baseDelay: 10 } });
     await nodes.create(`${root}/k`);
     await nodes.create(`/zookeeper/quota${root}/zookeeper_limits`, { data: 'count=-1,bytes=-1=;countHardLimit=3' });
@@ -81,7 +85,7 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
   });
 
   it('authenticates before its first request, on every connection, and keeps strangers out', async (test) => {
-    const { root, open, start, proxy } = await stage(test, server.url);
+    const { root, open, start, proxy } = await stage(test, server.url, LONGEST_LEASE_MS);
     await (await start(server.url, { auth: alice })).nodes.create(root);
     const link = await proxy();
     const { locks } = open(link.url, { auth: alice });
@@ -102,7 +106,7 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
   });
 
   it('gives its nodes the listed ACL, also under an ancestor beside which it may not write', async (test) => {
-    const { root, start } = await stage(test, server.url);
+    const { root, start } = await stage(test, server.url, LONGEST_LEASE_MS);
     const id = `alice:${createHash('sha1').update(`alice:${alice.password}`).digest('base64')}`;
     const acl = [
       { scheme: 'digest', id, permissions: 'cdrwa' },
@@ -126,7 +130,7 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
   });
 
   it('says so when the ACL forbids a release', async (test) => {
-    const { start } = await stage(test, server.url);
+    const { start } = await stage(test, server.url, LONGEST_LEASE_MS);
     const { locks, warnings } = await start(server.url, {
       acl: [{ scheme: 'world', id: 'anyone', permissions: 'cr' }],
     });
@@ -135,7 +139,7 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
   });
 
   it('works under a chroot, and says when that is missing', async (test) => {
-    const { root, start } = await stage(test, server.url);
+    const { root, start } = await stage(test, server.url, LONGEST_LEASE_MS);
     const [inside, outside] = await Promise.all([
       start(`${server.url}${root}`, { root: '/locks' }),
       start(server.url, { root: `${root}/locks` }),

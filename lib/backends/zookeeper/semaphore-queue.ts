@@ -23,6 +23,7 @@ export class SemaphoreQueue implements Queue {
   private readonly entering = new Set<Ticket>();
   /** Tries that wait for the mutex, each with the timer that ends its patience. */
   private readonly tries = new Map<Ticket, NodeJS.Timeout>();
+  private readonly overdue = new WeakSet<Ticket>();
   private readonly mutexRemovals = new Map<Ticket, Promise<unknown>>();
 
   constructor(
@@ -54,9 +55,12 @@ export class SemaphoreQueue implements Queue {
   /** Those ahead may be only passing through, so a try is not refused before the leases say that it would wait. */
   block(ticket: Ticket): void {
     if (this.tries.has(ticket)) return;
-    const { session } = this.site;
-    // A dead process keeps its place until its session ends, and a try must not overtake it.
-    const timer = setTimeout(() => session.connection && ticket.refuse(), session.timeoutMs / 2);
+    // A dead process keeps its place until its session ends, and a try must not overtake it. The refusal still takes
+    // a step, so that an outage is not mistaken for that.
+    const timer = setTimeout(() => {
+      this.overdue.add(ticket);
+      this.routine.wake();
+    }, this.site.session.timeoutMs / 2);
     this.tries.set(ticket, timer.unref());
     this.routine.wake();
   }
@@ -98,7 +102,8 @@ export class SemaphoreQueue implements Queue {
     if (first && this.settle(first, names)) return;
     const isStuck = first !== undefined || (await this.isSomebodyStuck(connection, names, tries));
     for (const ticket of tries) {
-      if (this.tries.has(ticket) && (isStuck || names.length >= ticket.claim.permits)) ticket.refuse();
+      const wouldWait = isStuck || names.length >= ticket.claim.permits || this.overdue.has(ticket);
+      if (wouldWait && this.tries.has(ticket)) ticket.refuse();
     }
   }
 

@@ -18,10 +18,12 @@ export interface SessionObserver {
   closing?(): Promise<unknown>;
 }
 
-/** The proof lags by two beats, so this many leave over half of the lease at the worst moment. */
-const BEATS_PER_LEASE = 7;
+/** The proof then lags by four beats, or five on a slow link, which leaves room for a blip of a third of the lease. */
+const BEATS_PER_LEASE = 14;
 /** Leaves time to reach another server before the lease ends. */
-const SILENT_BEATS = 2;
+const SILENT_BEATS = 4;
+/** A busy server is often this slow, and would only get busier if its clients connected again. */
+const LEAST_PATIENCE_MS = 1000;
 const CLOSE_WITHIN_MS = 1000;
 
 /** Keeps a connection to one of the servers, and a session on it, for as long as the application runs. */
@@ -145,7 +147,7 @@ export class Session {
       },
     );
     this.attempt = connection;
-    const limitMs = Math.round(Math.max(1000, this.timeoutMs / Math.max(3, servers.length)));
+    const limitMs = Math.round(Math.max(LEAST_PATIENCE_MS, this.timeoutMs / Math.max(3, servers.length)));
     this.timer = setTimeout(() => connection.destroy(`it did not answer within ${limitMs} ms`), limitMs);
   }
 
@@ -183,8 +185,9 @@ export class Session {
     this.timer = setInterval(() => {
       silentBeats = isBeating && connection.replies === replies ? silentBeats + 1 : 0;
       replies = connection.replies;
-      if (silentBeats >= SILENT_BEATS)
-        connection.destroy(`it was silent for ${Math.round(silentBeats * intervalMs)} ms`);
+      const silentMs = Math.round(silentBeats * intervalMs);
+      if (silentBeats >= SILENT_BEATS && silentMs >= LEAST_PATIENCE_MS)
+        connection.destroy(`it was silent for ${silentMs} ms`);
       if (isBeating) return;
       isBeating = true;
       void this.beat(connection).then(() => (isBeating = false));
@@ -227,7 +230,7 @@ export class Session {
     if (wasConnected || isRoundOver) this.context.reportOutage(cause);
     if (isRoundOver) this.settleAwaiting(cause);
     // Short beside the lease, since every moment without a connection comes off what holders have left.
-    const pauseMs = isRoundOver ? Math.min(25 * 2 ** rounds, this.timeoutMs / 20, 1000) : 10;
+    const pauseMs = isRoundOver ? Math.min(25 * 2 ** rounds, this.timeoutMs / 40, 1000) : 10;
     this.timer = setTimeout(() => this.connect(), pauseMs * (1 - Math.random() / 2));
   }
 
