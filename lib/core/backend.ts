@@ -127,6 +127,8 @@ export interface LockBackend {
   readonly type: string;
   /** Set if it has neither read locks nor semaphores. The core refuses those. */
   readonly exclusiveOnly?: boolean;
+  /** Set if it never renews, so that each caller needs a claim, and a lease, of its own. */
+  readonly fixedLease?: boolean;
   /** Called once per application, at boot. Starts to connect and returns at once, even if the store is down. */
   open(context: StoreContext): LockStore;
 }

@@ -55,7 +55,8 @@ export class Batch implements Claim, Place {
     this.permits = call.permits;
     this.tryOnly = call.limits.waitMs === 0;
     this.label = call.label;
-    this.openUntilMonoMs = batchWindowMs > 0 && sharesClaims(call) ? performance.now() + batchWindowMs : -Infinity;
+    const shared = batchWindowMs > 0 && !lane.connection.backend.fixedLease && sharesClaims(call);
+    this.openUntilMonoMs = shared ? performance.now() + batchWindowMs : -Infinity;
     this.waiters = [first];
     first.place = this;
   }

@@ -60,6 +60,13 @@ describe.concurrent('A back end with only tryLock, waitLock and unlock', () => {
     next.assertHeld();
   });
 
+  it('gives each caller a whole lease', async () => {
+    await using app = new App(new MinimalLock(), { lease: 4_000 });
+    const gauge = new Gauge();
+    await Promise.all(times(2, () => app.withLock('k', () => gauge.visit(1_900))));
+    expect([gauge.most, gauge.visits]).toEqual([1, 2]);
+  });
+
   it('frees a lock whose tryLock threw after the store had granted it', async () => {
     const backend = new MinimalLock();
     backend.tryLock = async (lock) => {
