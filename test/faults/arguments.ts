@@ -52,7 +52,7 @@ export function readArguments(args: string[]) {
     faults: faults === undefined ? undefined : parseCount('--faults', faults),
     durationMs: duration === undefined ? undefined : parseDuration('--duration', duration, { minMs: 1000 }),
     only: only === undefined ? undefined : readNames('--only', only, FAULTS),
-    // The workers' own pauses would use up two leases that were any shorter.
+    // With less, the workers' own holds would use up much of the two leases that recovery may take.
     leaseMs: parseDuration('--lease', values.lease ?? '3s', { minMs: 2000 }),
     workers: parseCount('--workers', values.workers ?? 4, 3),
   };

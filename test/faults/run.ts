@@ -64,7 +64,7 @@ async function play(stage: Stage, options: RunOptions, hooks: RunHooks, steps: S
   const endAt = monoMs() + durationMs;
   try {
     await awaitProgress(stage, 0, stage.crew.workers);
-    for (const step of schedule(options.seed, kinds)) {
+    for (const step of schedule(options.seed, kinds, !stage.target.embedded)) {
       if (steps.length >= faults || monoMs() >= endAt) break;
       steps.push(step);
       stage.journal.record({ type: 'log', message: describeStep(step) });

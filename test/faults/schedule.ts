@@ -76,12 +76,12 @@ function drawStep(kind: FaultKind, random: Random, hasLinks: boolean, first: boo
 }
 
 /** Deals the faults like cards, so that a short run meets each kind before any comes twice. It never ends. */
-export function* schedule(seed: string, kinds: readonly FaultKind[]): Generator<Step, never> {
+export function* schedule(seed: string, kinds: readonly FaultKind[], hasLinks = true): Generator<Step, never> {
   const random = new Random(seed);
   for (let number = 1; ;) {
     const first = number === 1;
     for (const kind of random.shuffle(kinds)) {
-      yield { number: number++, ...drawStep(kind, random, kinds.includes('silent link'), first) };
+      yield { number: number++, ...drawStep(kind, random, hasLinks, first) };
     }
   }
 }

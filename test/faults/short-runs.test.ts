@@ -4,9 +4,22 @@ import { entriesOf } from './history.js';
 import { launch } from './launch.js';
 import { explain } from './report.js';
 import type { RunOptions } from './run.js';
+import type { FaultKind } from './schedule.js';
 import { TARGETS } from './targets/index.js';
 
 const TIMEOUT_MS = 300_000;
+
+/** A share of the faults for each back end, since all of them would take minutes. `npm run faults` has the rest. */
+const SHARES: Record<RunOptions['backend'], FaultKind[]> = {
+  redis: ['kill -9', 'silent link', 'lost replies', 'clock jump', 'restart', 'unseen restart'],
+  sentinel: ['cut link', 'eviction', 'fail-over', 'planned fail-over', 'replica down'],
+  cluster: ['stall', 'lost replies', 'fail-over', 'planned fail-over', 'restart'],
+  zookeeper: ['kill -9', 'cut link', 'lost replies', 'clock jump', 'eviction', 'restart'],
+  ensemble: ['silent link', 'fail-over', 'replica down'],
+  postgres: ['kill -9', 'silent link', 'lost replies', 'clock jump', 'eviction', 'restart'],
+  mariadb: ['stall', 'cut link', 'lost replies', 'eviction', 'restart', 'store freeze'],
+  sqlite: ['kill -9', 'freeze', 'stall', 'clock jump', 'eviction', 'store freeze'],
+};
 
 /** All runs start their processes before any begins to work, since that takes the machine's whole attention. */
 const starting = new Set<Promise<void>>();
@@ -19,7 +32,7 @@ async function run(backend: RunOptions['backend'], options: Partial<RunOptions> 
     await Promise.all(starting);
   };
   return await freshDatabase(TARGETS[backend].data)
-    .then((dataUrl) => launch({ backend, dataUrl, seed: '1', leaseMs: 3000, workers: 3, ...options }, { onReady }))
+    .then((dataUrl) => launch({ backend, dataUrl, seed: '1', leaseMs: 4000, workers: 3, ...options }, { onReady }))
     .finally(started);
 }
 
@@ -30,10 +43,10 @@ describe.concurrent('a seeded run', () => {
       `breaks no promise on ${target.title}`,
       { timeout: TIMEOUT_MS },
       async () => {
-        const result = await run(backend);
+        const result = await run(backend, { only: ['freeze before a write', ...SHARES[backend]] });
         expect(explain(result)).toBe('');
         // The faults did strike holders, or the run would prove nothing.
-        expect(result.counts.faults).toBe(result.steps.length);
+        expect(result.counts.faults).toBe(SHARES[backend].length + 1);
         expect(result.counts.refused).toBeGreaterThan(0);
         expect(entriesOf(result.blows, 'aimed').map(({ point }) => point)).toContain('between read and write');
       },
@@ -41,7 +54,7 @@ describe.concurrent('a seeded run', () => {
   }
 
   describe.skipIf(lacks('redis-server', 'postgres'))('on Redis', { timeout: TIMEOUT_MS }, () => {
-    const only = ['freeze before a write', 'silent link', 'stall'] as const;
+    const only = ['freeze before a write', 'stall'] as const;
 
     it('loses acknowledged updates without fencing', async () => {
       const { counts, violations, aborted } = await run('redis', { control: 'unfenced', only });

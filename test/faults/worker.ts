@@ -127,7 +127,7 @@ async function take(locks: Locker, keys: string[], mode: LockMode, work: (hold: 
 async function repeat(call: () => Promise<void>): Promise<void> {
   while (working) {
     await Promise.all(Array.from({ length: random.pick([1, 1, 1, 2]) }, call));
-    await sleep(random.between(250, 600));
+    await sleep(random.between(0.1, 0.2) * job.leaseMs);
   }
 }
 
