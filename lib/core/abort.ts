@@ -27,3 +27,16 @@ export function unfollow(signal: AbortSignal, member: Abortable): void {
   const group = groups.get(signal);
   if (group?.delete(member) && group.size === 0) signal.removeEventListener('abort', abortGroup);
 }
+
+/** Aborts with either signal. `brief` must abort in the end, which unhooks it: `AbortSignal.any` leaks on Node 20. */
+export function eitherSignal(lasting: AbortSignal, brief: AbortSignal): AbortSignal {
+  if (lasting.aborted) return lasting;
+  if (brief.aborted) return brief;
+  const either = new AbortController();
+  follow(lasting, either);
+  brief.addEventListener('abort', () => {
+    unfollow(lasting, either);
+    either.abort(brief.reason);
+  });
+  return either.signal;
+}

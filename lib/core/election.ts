@@ -6,7 +6,7 @@ import type { Lock } from './lock.js';
 import type { LockedWork, Locker } from './locker.js';
 import type { LockOptions } from './options.js';
 import type { Runtime } from './runtime.js';
-import { currentScope, detach } from './scope.js';
+import { currentScope, detach, locksIn } from './scope.js';
 import { within } from './timing.js';
 import { checkOptionNames, parseFlag } from './values.js';
 
@@ -90,7 +90,7 @@ export class Election implements Leadership {
 
   async close(): Promise<void> {
     const term = this.#term;
-    const insideTerm = term !== undefined && currentScope().includes(term);
+    const insideTerm = term !== undefined && locksIn(currentScope()).includes(term);
     this.resign();
     // The callback would be waiting for its own end.
     if (insideTerm) return;
@@ -122,7 +122,8 @@ export class Election implements Leadership {
     lock.signal.addEventListener('abort', announce);
     announce();
     try {
-      await this.#takeLeadership(lock);
+      // A subscriber may have resigned just now, and a callback that waits for the abort would have missed it.
+      if (!lock.signal.aborted) await this.#takeLeadership(lock);
     } finally {
       if (performance.now() - startedAtMonoMs > LONGEST_PAUSE_MS) this.#failures = 0;
       this.#term = undefined;

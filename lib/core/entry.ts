@@ -11,19 +11,23 @@ export interface LossListener {
 
 /**
  * One call's stay inside a hold. Calls that re-enter from it are its branches: they queue here, as separate callers
- * would in the store, and the entry lasts until its own body and all of them have ended.
+ * would in the store, and the hold lasts until every entry's body has ended.
  */
 export class Entry implements Place {
   listener: LossListener | undefined;
+  /** Greater than that of every entry which this one is inside. */
+  readonly depth: number;
   private open = true;
   private inside: Set<Entry> | undefined;
   private queue: Set<Waiter> | undefined;
 
   constructor(
     readonly hold: Hold,
-    private readonly parent: Entry | undefined,
+    private parent: Entry | undefined,
     private readonly call: Call,
-  ) {}
+  ) {
+    this.depth = parent ? parent.depth + 1 : 0;
+  }
 
   /** Throws unless `call` may re-enter from here. */
   checkReentry(call: Call): void {
@@ -66,12 +70,14 @@ export class Entry implements Place {
     return this.leaveIfDone();
   }
 
+  /** Tells this entry and all inside it. They are listed first, since a listener may release and so move them. */
   lose(error: LockLostError): void {
-    const queue = this.queue ?? [];
-    this.queue = undefined;
-    for (const waiter of queue) waiter.abort(error);
-    this.listener?.onLoss(error);
-    for (const branch of this.inside ?? []) branch.lose(error);
+    const entries: Entry[] = [this];
+    for (const entry of entries) for (const branch of entry.inside ?? []) entries.push(branch);
+    for (const entry of entries) {
+      for (const waiter of entry.queue ?? []) waiter.abort(error);
+      entry.listener?.onLoss(error);
+    }
   }
 
   private admitBranches(): void {
@@ -89,10 +95,16 @@ export class Entry implements Place {
   }
 
   private leaveIfDone(): Promise<void> | undefined {
-    if (this.open || this.inside?.size) return undefined;
-    if (!this.parent) return this.hold.finish();
-    this.parent.inside?.delete(this);
-    this.parent.admitBranches();
-    return this.parent.leaveIfDone();
+    if (this.open || this.queue?.size) return undefined;
+    const { parent } = this;
+    if (!parent) return this.inside?.size ? undefined : this.hold.finish();
+    parent.inside?.delete(this);
+    // Its branches take its place, or a method that starts its own next run would grow a chain for good.
+    for (const branch of this.inside ?? []) {
+      branch.parent = parent;
+      parent.inside?.add(branch);
+    }
+    parent.admitBranches();
+    return parent.leaveIfDone();
   }
 }

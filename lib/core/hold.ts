@@ -107,9 +107,9 @@ export class Hold {
     if (this.state === 'lingering') this.release();
   }
 
-  /** At the end of shutdown. The caller may still be at work, so its claim is left to expire. */
+  /** At the end of shutdown. A caller that has started may still be at work, so its claim is left to expire. */
   abandon(): void {
-    this.batch.abandon();
+    if (this.state !== 'granted') this.batch.abandon();
     this.lose('the application shut down, and shutdownTimeout passed before the work ended');
   }
 

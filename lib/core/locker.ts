@@ -15,6 +15,7 @@ import { Election, type ElectOptions, type Leadership } from './election.js';
 import { describeValue, LockUsageError, quote } from './errors.js';
 import type { LockEvent } from './events.js';
 import { checkKey, checkPrefix, orderKeys } from './keys.js';
+import { isLazy } from './lazy.js';
 import type { Lock } from './lock.js';
 import type {
   AcquireOptions,
@@ -38,6 +39,14 @@ const EXCLUSIVE: Recipe = { mode: 'exclusive' };
 const READ: Recipe = { mode: 'read' };
 const WRITE: Recipe = { mode: 'write' };
 const NO_OPTIONS: InspectOptions = {};
+
+function lazyWorkError(key: string): LockUsageError {
+  return new LockUsageError(
+    `The work under the lock ${quote(key)} gave an Observable or a generator, which would run after the release. ` +
+      'Finish it inside, as with lastValueFrom(), or wrap it in an object if it needs no lock.',
+    { key },
+  );
+}
 
 /** The locks of one application. It knows neither Nest nor any store. */
 export class Locker {
@@ -170,6 +179,7 @@ export class Locker {
     try {
       lock.assertHeld();
       result = await runInside(lock, fn);
+      if (isLazy(result)) throw lazyWorkError(lock.key);
     } catch (error) {
       await lock.release();
       throw lock.lossOr(error);

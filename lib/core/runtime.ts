@@ -10,6 +10,13 @@ import type { Waiter } from './waiter.js';
 type Subjects = 'key' | 'template' | 'label' | 'mode' | 'backend';
 type Details<Event = LockEvent> = Event extends LockEvent ? Omit<Event, Subjects> : never;
 
+/** Inherited by events, since JSON has no bigint, and an error in a subscriber would end the process. */
+const JSON_FORM = {
+  toJSON(this: LockEvent): object {
+    return 'token' in this ? { ...this, token: String(this.token) } : { ...this };
+  },
+};
+
 /** What the calls of one application share: its settings, its events, and who is waiting and holding. */
 export class Runtime {
   readonly events = new Subject<LockEvent>();
@@ -31,8 +38,10 @@ export class Runtime {
   emit(call: Call, key: string, details: Details): void {
     if (!this.events.observed) return;
     const { template, label, mode, connection } = call;
+    const event: LockEvent = { ...details, key, template, label, mode, backend: connection.name };
+    Object.setPrototypeOf(event, JSON_FORM);
     // A subscriber that takes a lock is not part of the call that it hears about.
-    detach(() => this.events.next({ ...details, key, template, label, mode, backend: connection.name }));
+    detach(() => this.events.next(event));
   }
 
   /** Resolves once nobody waits or holds. Only shutdown asks. */

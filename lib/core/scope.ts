@@ -2,36 +2,57 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import type { HeldLock } from './held-lock.js';
 import type { Lock } from './lock.js';
 
-/** The locks that a call chain has entered, outermost first. Some may have been released since. */
-export type Scope = readonly HeldLock[];
+/**
+ * The locks that a call chain has entered, innermost first. Some may have been released since. It is a linked list so
+ * that nested calls share it, and a deep recursion takes linear memory.
+ */
+export type Scope = { readonly lock: HeldLock; outer: Scope } | undefined;
 
-const NOTHING: Scope = [];
 const storage = new AsyncLocalStorage<Scope>();
 
-const isOpen = (lock: HeldLock): boolean => lock.open;
+function skipReleased(scope: Scope): Scope {
+  while (scope && !scope.lock.open) scope = scope.outer;
+  return scope;
+}
 
 /** The scope of the running call. */
 export function currentScope(): Scope {
-  return storage.getStore() ?? NOTHING;
+  return storage.getStore();
 }
 
 /** Whether the chain is still inside any lock. */
 export function holdsAny(scope: Scope): boolean {
-  return scope.some(isOpen);
+  return skipReleased(scope) !== undefined;
+}
+
+/** The locks that the chain is still inside, innermost first. */
+export function locksIn(scope: Scope): HeldLock[] {
+  const locks: HeldLock[] = [];
+  for (let link = skipReleased(scope); link; link = link.outer) {
+    locks.push(link.lock);
+    // Released locks are cut out, or a locked method that schedules its own next run would grow the scope for good.
+    link.outer = skipReleased(link.outer);
+  }
+  return locks;
 }
 
 /** Runs `fn` with `lock` as the chain's innermost lock. */
 export function runInside<T>(lock: HeldLock, fn: (lock: Lock) => T): T {
-  // Released locks are left out, or a locked method that schedules its own next run would grow the scope for good.
-  return storage.run([...currentScope().filter(isOpen), lock], fn, lock);
+  let outer = skipReleased(currentScope());
+  // It appears only once, since a leader's method may schedule its own next run for as long as the term lasts.
+  if (outer && locksIn(outer).includes(lock)) {
+    const others = locksIn(outer).filter((other) => other !== lock);
+    outer = others.reduceRight<Scope>((rest, other) => ({ lock: other, outer: rest }), undefined);
+  }
+  return storage.run({ lock, outer }, fn, lock);
 }
 
 /** The innermost lock of the running call, or `undefined` if it holds none. */
 export function currentLock(): Lock | undefined {
-  return currentScope().findLast(isOpen);
+  return skipReleased(currentScope())?.lock;
 }
 
 /** Runs `fn` as a caller that holds nothing, so that it queues for locks like anybody else. */
 export function detach<T>(fn: () => T): T {
-  return storage.getStore() === undefined ? fn() : storage.run(NOTHING, fn);
+  return currentScope() === undefined ? fn() : storage.run(undefined, fn);
 }

@@ -2,7 +2,7 @@ import type { Call } from './call.js';
 import type { Entry } from './entry.js';
 import { LockBackendError, LockOverloadError, LockTimeoutError, quote } from './errors.js';
 import { HeldLock } from './held-lock.js';
-import { currentScope, holdsAny, type Scope } from './scope.js';
+import { currentScope, holdsAny, locksIn, type Scope } from './scope.js';
 import { Waiter } from './waiter.js';
 
 /** The error of a caller that shutdown turns away. */
@@ -15,11 +15,14 @@ export function shutdownError(key: string): LockBackendError {
 
 /** The innermost entry that the chain still has in `key`. */
 function heldEntry(scope: Scope, call: Call, key: string): Entry | undefined {
-  for (let depth = scope.length - 1; depth >= 0; depth--) {
-    const entry = scope[depth]?.entryFor(call, key);
-    if (entry) return entry;
+  if (!scope) return undefined;
+  let found: Entry | undefined;
+  for (const lock of locksIn(scope)) {
+    const entry = lock.entryFor(call, key);
+    // `run` can put an outer handle innermost. Entering from there, the call would wait for the branch that it is in.
+    if (entry && (!found || (entry.hold === found.hold && entry.depth > found.depth))) found = entry;
   }
-  return undefined;
+  return found;
 }
 
 function checkAdmission(call: Call, scope: Scope, keys: readonly [string, ...string[]]): void {
@@ -27,7 +30,7 @@ function checkAdmission(call: Call, scope: Scope, keys: readonly [string, ...str
   const [key] = keys;
   call.signal?.throwIfAborted();
   // Checked for every key before any wait, so that a call that cannot work fails at once.
-  if (scope.length > 0) for (const each of keys) heldEntry(scope, call, each)?.checkReentry(call);
+  if (scope) for (const each of keys) heldEntry(scope, call, each)?.checkReentry(call);
   if (phase === 'closed' || (phase === 'draining' && !holdsAny(scope))) throw shutdownError(key);
   // A holder is let through, since it is what the others are waiting for.
   if (waiters.size >= settings.maxWaiters && !holdsAny(scope)) {
@@ -65,10 +68,10 @@ export async function take(call: Call, keys: readonly [string, ...string[]]): Pr
       parent?.checkReentry(call);
       const entry = await waiter.waitFor(key, parent ?? call.connection.laneOf(call.kind, key));
       if (entry) entries.push(entry);
-      // A cancellation may have come between the grant and this line.
-      if (waiter.gaveUp()) return undefined;
       // A key that was lost while we waited for a later one must be taken again, and order forbids keeping the later.
       if (entries.length === keys.length && entries.some((each) => each.hold.check())) giveBack(entries);
+      // A cancellation may have come since the grant, even from a listener to that loss.
+      if (waiter.gaveUp()) return undefined;
     }
     const held = entries.splice(0);
     const lock = new HeldLock(call, keys, held);

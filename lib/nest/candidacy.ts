@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { hostname } from 'node:os';
-import { defer, filter, firstValueFrom, merge, repeat, skip } from 'rxjs';
+import { defer, endWith, filter, firstValueFrom, merge, repeat, skip } from 'rxjs';
 import type { ClaimInfo, LockState, LockStore } from '../core/backend.js';
 import type { ElectOptions, Leadership } from '../core/election.js';
 import type { Lock } from '../core/lock.js';
@@ -68,6 +68,7 @@ export class Candidacy {
       filter(showsDefeat),
       // Twice, since the waiter may be another application in this process, while our own grant is on its way.
       skip(1),
+      endWith('undecided'),
     );
     // An outage, which the core logs, a shutdown and the last poll each leave this process a follower for now.
     return firstValueFrom(merge(victory, defeat)).catch(() => undefined);
@@ -75,7 +76,7 @@ export class Candidacy {
 
   private async serve(lock: Lock): Promise<void> {
     this.term = lock;
-    if (!lock.signal.aborted) await once(lock.signal, 'abort');
+    await once(lock.signal, 'abort');
     this.term = undefined;
     // After a loss there is no lead to keep for them, and a stuck call would keep this process out of the election.
     if (!isLost(lock)) await Promise.allSettled(this.calls);

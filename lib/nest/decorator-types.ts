@@ -2,7 +2,7 @@ import type { Observable } from 'rxjs';
 import type { LockKeys, LockOptions } from '../core/options.js';
 
 /** The options of `@Locked`, `@ReadLocked`, `@WriteLocked` and `@Semaphore`. */
-export interface LockDecoratorOptions extends Omit<LockOptions, 'signal' | 'template'> {
+export interface LockDecoratorOptions extends Omit<LockOptions, 'template'> {
   /** With `'skip'`, a call tries once and gives `undefined` if the key is busy. Default: `'throw'`. */
   readonly ifBusy?: 'throw' | 'skip';
 }

@@ -19,7 +19,7 @@ export interface GuardedCall {
   readonly args: readonly unknown[];
   /** The same guard also runs further out, so this one re-enters whatever the options say. */
   readonly repeated: boolean;
-  /** Aborts when the subscriber of an Observable leaves. */
+  /** Aborts when the subscription to an Observable ends, for whatever reason. */
   readonly signal: AbortSignal | undefined;
 }
 

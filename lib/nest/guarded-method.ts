@@ -1,6 +1,6 @@
-import { types } from 'node:util';
 import { isObservable } from 'rxjs';
 import { LockUsageError } from '../core/errors.js';
+import { isLazy } from '../core/lazy.js';
 import type { Lock } from '../core/lock.js';
 import type { Locker } from '../core/locker.js';
 import { bindingOf, requestInjection, unboundError } from './binding.js';
@@ -111,7 +111,7 @@ export class GuardedMethod {
       );
     };
     const refuseLazy = (result: unknown): unknown => {
-      if (!isObservable(result) && !types.isGeneratorObject(result)) return result;
+      if (!isLazy(result)) return result;
       throw new LockUsageError(
         `${title} gave an Observable or a generator, which would run after the lock's release. Return a promise of ` +
           'the finished work, or declare the return type as Observable<T>: not inside a Promise, not through ' +

@@ -1,3 +1,4 @@
+import { eitherSignal } from '../core/abort.js';
 import type { LockMode } from '../core/backend.js';
 import { REPEAT } from '../core/call.js';
 import { describeValue, LockUsageError } from '../core/errors.js';
@@ -24,7 +25,7 @@ export interface SemaphoreDecoratorFactory {
   (permits: number, options: LockDecoratorOptions): LockDecorator;
 }
 
-const OPTION_NAMES = ['wait', 'maxHold', 'minHold', 'reentrant', 'ifBusy', 'backend', 'label'];
+const OPTION_NAMES = ['wait', 'maxHold', 'minHold', 'reentrant', 'ifBusy', 'signal', 'backend', 'label'];
 
 function lockDecorator(decorator: string, mode: LockMode, given: unknown[], permits?: unknown): LockDecorator {
   const [key, ownOptions] = splitArguments(given);
@@ -45,9 +46,10 @@ function lockDecorator(decorator: string, mode: LockMode, given: unknown[], perm
     return {
       decorator,
       check: (locks) => locks.check({ ...options, ...kind }, mode),
-      run({ locks, instance, args, repeated, signal }, body): Promise<unknown> {
+      run({ locks, instance, args, repeated, signal: left }, body): Promise<unknown> {
         const keys = source.keysOf(instance, args);
-        const callOptions = repeated || signal ? { ...options, signal, ...(repeated && { [REPEAT]: true }) } : options;
+        const signal = left && options.signal ? eitherSignal(options.signal, left) : (left ?? options.signal);
+        const callOptions = repeated || left ? { ...options, signal, ...(repeated && { [REPEAT]: true }) } : options;
         if (ifBusy === 'skip') return locks.tryWithLock(keys, body, { ...callOptions, ...kind });
         switch (mode) {
           case 'exclusive':

@@ -95,9 +95,10 @@ export class MemoryStore implements LockStore {
     clearTimeout(this.expiry);
     if (this.stored.size === 0) return;
     this.expiry = setTimeout(() => {
-      const claims = [...this.stored.keys()].reverse();
+      const claims = [...this.stored.keys()];
       for (const claim of claims) claim.drop('its lease ran out while the store was unreachable');
-      for (const claim of claims) this.remove(claim);
+      // Last first, so that none of them is granted on its way out.
+      for (const claim of claims.reverse()) this.remove(claim);
     }, this.context.leaseMs).unref();
   }
 
