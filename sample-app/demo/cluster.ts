@@ -1,4 +1,6 @@
+import { DataSource } from 'typeorm';
 import { installCommand, missingPackages, startRedis, startZooKeeper, tempDir } from '../../test/support/index.js';
+import { connection } from '../src/database/connection.js';
 import { readSettings } from '../src/settings.js';
 import type { Defer } from './command.js';
 import { type Instance, startInstance } from './instance.js';
@@ -30,6 +32,24 @@ const SERVERS = {
   zookeeper: { title: 'ZooKeeper', variable: 'ZOOKEEPER_SERVERS', program: 'zookeeper-server', start: startZooKeeper },
 } as const;
 
+/**
+ * A new ZooKeeper counts its tokens from zero. In a database that outlived the last run, the fence would take every
+ * holder for a stale one. Redis needs no such step, since its tokens have the clock as a floor.
+ */
+async function forgetZooKeeperFence(env: NodeJS.ProcessEnv): Promise<void> {
+  const fences = 'distributed_lock_fences';
+  const database = await new DataSource(connection(readSettings(env))).initialize().catch((cause: Error) => {
+    throw new Error(`Cannot open the database: ${cause.message}`, { cause });
+  });
+  try {
+    if (!(await database.createQueryRunner().hasTable(fences))) return;
+    const key = Buffer.from('stock:zkLock');
+    await database.createQueryBuilder().delete().from(fences).where('lock_key = :key', { key }).execute();
+  } finally {
+    await database.destroy();
+  }
+}
+
 /** Uses the servers that the environment names, starts those that are installed, and does without the rest. */
 export async function startCluster(options: ClusterOptions, defer: Defer): Promise<Cluster> {
   const env = { ...options.env };
@@ -53,6 +73,7 @@ export async function startCluster(options: ClusterOptions, defer: Defer): Promi
       const server = await start();
       defer(() => server.stop());
       env[variable] = server.url;
+      if (need === 'zookeeper') await forgetZooKeeperFence(env);
       console.log(`Started ${title} on port ${server.port}.`);
     }),
   );

@@ -83,6 +83,14 @@ describe('npm run demo', { timeout: 180_000 }, () => {
     },
   );
 
+  it.skipIf(lacks('zookeeper-server'))('runs again on the same database, with a new ZooKeeper', async () => {
+    using data = tempDir();
+    for (const round of ['first', 'second']) {
+      await using demo = run([...DEMO, '--purchases', '200', '--routes', 'zkLock'], { DATA_DIR: data.path });
+      expect(rowOf((await demo.ended).output, 'zkLock'), round).toMatchObject(EXACT);
+    }
+  });
+
   it.concurrent.for([
     [['--routes', 'redis'], /no route "redis".*redisLock/],
     [['--purchases', '150'], /multiple of 100/],

@@ -1,19 +1,12 @@
-import { join } from 'node:path';
 import { type DynamicModule, Module, type OnModuleInit } from '@nestjs/common';
-import { TypeOrmModule, type TypeOrmModuleOptions } from '@nestjs/typeorm';
+import { TypeOrmModule } from '@nestjs/typeorm';
 import { Locked } from 'nestjs-distributed-lock';
 import { DataSource } from 'typeorm';
 import { Product } from '../inventory/product.entity.js';
 import { Sale } from '../inventory/sale.entity.js';
 import type { Settings } from '../settings.js';
+import { connection } from './connection.js';
 import { CreateInventory } from './create-inventory.migration.js';
-
-function connection({ databaseUrl: url, dataDir }: Settings): TypeOrmModuleOptions {
-  // Instances that create one SQLite file at the same moment can find it busy. Nest then tries again.
-  const retryDelay = 200;
-  if (!url) return { type: 'better-sqlite3', database: join(dataDir, 'inventory.sqlite'), enableWAL: true, retryDelay };
-  return { type: url.startsWith('postgres') ? 'postgres' : 'mysql', url, retryDelay };
-}
 
 /** Connects to the database and brings its tables up to date. */
 @Module({})
@@ -27,6 +20,8 @@ export class DatabaseModule implements OnModuleInit {
           entities: [Product, Sale],
           migrations: [CreateInventory],
           migrationsTableName: 'product_migration',
+          // Instances that create one SQLite file at the same moment can find it busy. Nest then tries again.
+          retryDelay: 200,
         }),
       ],
     };
