@@ -8,8 +8,6 @@ export interface MethodInfo {
   readonly name: string;
   /** `Class.method`. */
   readonly title: string;
-  /** `Infinity` where the compiler does not tell. */
-  readonly maxArguments: number;
 }
 
 /** One call of a decorated method. */

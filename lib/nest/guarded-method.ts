@@ -40,7 +40,6 @@ export class GuardedMethod {
     original: Method,
   ) {
     const returnType = Reflect.getOwnMetadata('design:returntype', prototype, key) as Method | undefined;
-    const parameters = Reflect.getOwnMetadata('design:paramtypes', prototype, key) as unknown[] | undefined;
     if (SYNCHRONOUS_TYPES.includes(returnType)) {
       throw new LockUsageError(
         'The method must return a promise or an Observable, since it has to wait. Make it async.',
@@ -49,9 +48,7 @@ export class GuardedMethod {
     this.returnsObservable = isObservable(returnType?.prototype);
     const className = prototype.constructor.name;
     const name = String(key);
-    // The two counts differ when there is a default value or a rest parameter.
-    const maxArguments = parameters?.length === original.length ? original.length : Infinity;
-    this.info = { className, name, title: `${className}.${name}`, maxArguments };
+    this.info = { className, name, title: `${className}.${name}` };
     // A class is defined in one synchronous run, so by then every other decorator has had its turn.
     void Promise.resolve().then(() => this.seal());
   }

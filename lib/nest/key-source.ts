@@ -1,4 +1,4 @@
-import { describeValue, LockKeyError, LockUsageError, quote } from '../core/errors.js';
+import { describeValue, LockKeyError, LockUsageError } from '../core/errors.js';
 import { checkKey } from '../core/keys.js';
 import type { LockKeys } from '../core/options.js';
 import type { MethodInfo } from './guard.js';
@@ -35,16 +35,10 @@ function fromFunction(keyFunction: AnyKeyFunction, method: MethodInfo): KeySourc
   };
 }
 
-function fromTemplates(sources: readonly string[], method: MethodInfo): KeySource {
+function fromTemplates(sources: readonly string[]): KeySource {
   const templates = sources.map((source) => {
     const template = parseKeyTemplate(source);
-    if (template.lastArgument >= method.maxArguments) {
-      throw new LockUsageError(
-        `The key template ${quote(source)} reads {${template.lastArgument}}, but the method has ` +
-          `${method.maxArguments} parameter(s). The first is {0}.`,
-      );
-    }
-    if (template.lastArgument < 0) checkKey(template.render([]));
+    if (template.constant) checkKey(template.render([]));
     return template;
   });
   const only = templates.length === 1 ? templates[0] : undefined;
@@ -59,7 +53,7 @@ export function parseKeySource(key: unknown, method: MethodInfo): KeySource {
   if (typeof key === 'function') return fromFunction(key as AnyKeyFunction, method);
   const sources: unknown[] = Array.isArray(key) ? key : [key];
   if (sources.length > 0 && sources.every((source) => typeof source === 'string')) {
-    return fromTemplates(sources, method);
+    return fromTemplates(sources);
   }
   throw new LockUsageError(
     `The key is ${describeValue(key)}. Expected a template such as 'stock:{0}', a non-empty array of them, or a function.`,

@@ -2,8 +2,8 @@ import { describeValue, LockKeyError, LockUsageError, quote } from '../core/erro
 
 /** A parsed key template such as `'stock:{0.sku}'`. */
 export interface KeyTemplate {
-  /** The highest argument index that it reads, or -1. */
-  readonly lastArgument: number;
+  /** Whether it has no placeholder. */
+  readonly constant: boolean;
   /** Fills in the arguments of a call, or throws a `LockKeyError`. */
   render(args: readonly unknown[]): string;
 }
@@ -47,7 +47,7 @@ export function parseKeyTemplate(template: string): KeyTemplate {
   const parts = (template.match(TOKEN) ?? []).map(parseToken);
   if (parts.length === 0) throw new LockUsageError('The key is empty. Give one, or leave it out for the default key.');
   return {
-    lastArgument: Math.max(...parts.map((part) => (typeof part === 'string' ? -1 : part.argument))),
+    constant: parts.every((part) => typeof part === 'string'),
     render(args): string {
       let key = '';
       for (const part of parts) key += typeof part === 'string' ? part : fill(part, args, template);

@@ -36,7 +36,6 @@ describe('a wrong decorator', () => {
     [Locked('stock:0}'), '"}", which is no placeholder'],
     [Locked('stock:{0.}'), 'no placeholder'],
     [Locked('stock:{0.items[0]}'), 'no placeholder'],
-    [Locked('stock:{1}'), 'the method has 1 parameter'],
     [Locked(''), 'The key is empty'],
     [Locked([]), 'non-empty array'],
     [Locked(7 as never), 'The key is 7'],

@@ -36,6 +36,9 @@ describe('keys', () => {
     @Locked(['account:{0}', 'account:{1}']) async transfer(_from: number, _to: number) {
       return held();
     }
+    @Locked('stock:{1}') async pastTheEnd(_id: number) {
+      this.runs++;
+    }
     @Locked('rest:{2}') async rest(..._ids: number[]) {
       return held();
     }
@@ -98,6 +101,7 @@ describe('keys', () => {
   it('rejects a part that is missing or no plain value, before the method runs', async () => {
     await using app = await boot({ providers: [Keys] });
     const keys = app.get(Keys);
+    await expect(keys.pastTheEnd(1)).rejects.toBeInstanceOf(LockKeyError);
     for (const id of [undefined, null, {}, [1], new Date(), NaN, Symbol(), () => 1, 'x'.repeat(600)]) {
       await expect(keys.byArgument(id)).rejects.toThrow(LockKeyError);
     }
