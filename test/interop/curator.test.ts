@@ -122,7 +122,9 @@ describe.skipIf(lacks('zookeeper', 'curator')).concurrent('beside Apache Curator
     const { root, start } = await stage(test);
     const { locks } = await start();
     const thread = java.holder();
-    await locks.withSemaphore('k', 1, async () => expect(await thread.acquire('mutex', `${root}/k`)).toBe(true));
+    await locks.withSemaphore('k', 1, async () => {
+      expect(await thread.acquire('mutex', `${root}/k`)).toBe(true);
+    });
     expect(await locks.tryAcquire('k', { permits: 1 })).toBeDefined();
     expect(await locks.tryAcquire('k')).toBeUndefined();
     await thread.release();
