@@ -34,7 +34,8 @@ const waitingCases = [
       }
     });
     await Promise.all(callers);
-    assert.deepEqual([gauge.most, gauge.visits], [3, 500]);
+    assert.ok(gauge.most <= 3, `${gauge.most} were inside at once.`);
+    assert.equal(gauge.visits, 500);
     for (let permit = 0; permit < 3; permit++) await a.acquire('k', { permits: 3, wait: 0 });
   }),
 

@@ -221,3 +221,13 @@ describe("a decorator's signal", () => {
     await expect(lastValueFrom(work.observed())).rejects.toBe('stop');
   });
 });
+
+describe("the work's result", () => {
+  it('may be a proxy that refuses unknown names', async () => {
+    const assertion = expect(1);
+    const results = await setUp()
+      .locks.withLock('k', () => assertion)
+      .then((result) => [result]);
+    expect(results[0] === assertion).toBe(true);
+  });
+});
