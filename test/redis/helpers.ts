@@ -42,6 +42,14 @@ export function clientOf(url: string): Redis & Disposable {
   return Object.assign(client, { [Symbol.dispose]: () => client.disconnect() });
 }
 
+/** A client whose copies reach the server by two ways: one for commands, and one for pushes. */
+export function splitClient(commands: { url: string }, news: { url: string }): Redis {
+  let made = 0;
+  return Object.assign(new Redis({ lazyConnect: true }), {
+    duplicate: (options: object) => new Redis((made++ % 2 ? news : commands).url, options),
+  });
+}
+
 /** The Redis key of a lock. */
 export function redisKey(key: string, prefix = 'nestjs-lock:'): string {
   return new Layout(prefix).queueKey({ kind: 'lock', key });

@@ -1,11 +1,10 @@
 import { setImmediate } from 'node:timers/promises';
-import { Redis } from 'ioredis';
 import { LockBackendError, LockLostError } from 'nestjs-distributed-lock';
 import { redisSimpleBackend } from 'nestjs-distributed-lock/redis';
 import { describe, expect, it } from 'vitest';
 import { lacks, startProxy, startRedis, until } from '../support/index.js';
 import { addDocumentedUser, clientOf, command, connected, fair, LEASE_MS } from './helpers.js';
-import { Pending, redisKey, sleep } from './helpers.js';
+import { Pending, redisKey, sleep, splitClient } from './helpers.js';
 
 describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
   it.each([
@@ -80,12 +79,8 @@ describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
     await using server = await startRedis();
     await using commands = await startProxy(server.url);
     await using news = await startProxy(server.url);
-    let made = 0;
-    const split = Object.assign(new Redis({ lazyConnect: true }), {
-      duplicate: (options: object) => new Redis((made++ % 2 ? news : commands).url, options),
-    });
     await using a = await fair(server.url, { lease: '5m' });
-    await using b = await fair(split, { lease: '5m' });
+    await using b = await fair(splitClient(commands, news), { lease: '5m' });
     const first = await a.acquire('k');
     commands.dropReplies();
     const waiter = new Pending(b.acquire('k'));

@@ -29,6 +29,8 @@ export class KeyClaims {
   /** By id, in the order in which they were made. */
   readonly all = new Map<string, Tracked>();
   private lookAgain: NodeJS.Timeout | undefined;
+  /** An audit reads the whole queue, so all who ask for one while another is on its way share the next. */
+  private auditing: 'no' | 'once' | 'again' = 'no';
 
   constructor(
     readonly key: string,
@@ -58,6 +60,7 @@ export class KeyClaims {
 
   /** On a new link: sends again, in order, what the store may not have, and checks the rest. */
   resume(): void {
+    this.auditing = 'no';
     let anyStored = false;
     for (const tracked of this.all.values()) {
       if (tracked.state === 'stored') anyStored = true;
@@ -71,6 +74,8 @@ export class KeyClaims {
     const sent = [...this.all.values()];
     const [first] = sent;
     if (!first || !this.host.shard.link) return;
+    // The digest has no tokens, and a late first copy may have made a lost claim anew, with another one.
+    if (sent.some(({ resent, token }) => resent && token !== undefined)) return this.audit();
     const sum = sent.reduce((total, { claim }) => total + counterOf(claim.id), 0);
     this.host.shard.send({
       key: this.key,
@@ -91,34 +96,41 @@ export class KeyClaims {
   /** Renews, and compares our claims with the store's one by one. */
   audit(): void {
     if (this.all.size === 0 || !this.host.shard.link) return;
+    this.auditing = this.auditing === 'no' ? 'once' : 'again';
+    if (this.auditing === 'again') return;
     // A push may overtake the reply, so the reply is compared with what was known when the request left.
     const known = new Map([...this.all.values()].map((tracked) => [tracked, tracked.token]));
     this.host.shard.send({
       key: this.key,
       text: OPERATIONS.audit(this.host.context.owner),
       done: (result, sentAtMonoMs) => {
-        if (this.failed(result, known.keys())) return;
-        const [lookInMs, ...found] = result as string[];
-        const stored = new Map(found.map((entry) => entry.split(' ') as [string, string]));
-        for (const [tracked, knownToken] of known) {
-          const token = stored.get(tracked.claim.id);
-          stored.delete(tracked.claim.id);
-          if (!this.has(tracked)) continue;
-          // After a fail-over, a claim that was granted may be waiting again.
-          if (token === undefined || (knownToken ?? token) !== token) {
-            tracked.claim.drop(GONE);
-            continue;
-          }
-          if (token !== '0') this.granted(tracked, token);
-          this.confirm(tracked, sentAtMonoMs);
-        }
-        // What is left came back with a fail-over, or arrived late over an old link. Our renewals would keep it alive.
-        for (const id of stored.keys()) {
-          this.host.shard.send({ key: this.key, text: OPERATIONS.release(id), done: () => undefined });
-        }
-        this.lookIn(Number(lookInMs));
+        if (!this.failed(result, known.keys())) this.compare(known, result as string[], sentAtMonoMs);
+        const again = this.auditing === 'again';
+        this.auditing = 'no';
+        if (again) this.audit();
       },
     });
+  }
+
+  private compare(known: Map<Tracked, string | undefined>, [lookInMs, ...found]: string[], sentAtMonoMs: number): void {
+    const stored = new Map(found.map((entry) => entry.split(' ') as [string, string]));
+    for (const [tracked, knownToken] of known) {
+      const token = stored.get(tracked.claim.id);
+      stored.delete(tracked.claim.id);
+      if (!this.has(tracked)) continue;
+      // After a fail-over, a claim that was granted may be waiting again.
+      if (token === undefined || (knownToken ?? token) !== token) {
+        tracked.claim.drop(GONE);
+        continue;
+      }
+      if (token !== '0') this.granted(tracked, token);
+      this.confirm(tracked, sentAtMonoMs);
+    }
+    // What is left came back with a fail-over, or arrived late over an old link. Our renewals would keep it alive.
+    for (const id of stored.keys()) {
+      this.host.shard.send({ key: this.key, text: OPERATIONS.release(id), done: () => undefined });
+    }
+    this.lookIn(Number(lookInMs));
   }
 
   private has(tracked: Tracked): boolean {
@@ -128,18 +140,21 @@ export class KeyClaims {
   private enqueue(tracked: Tracked): void {
     tracked.resent = tracked.state === 'sent';
     tracked.state = 'sent';
+    const knownCount = this.all.size;
     this.host.shard.send({
       key: this.key,
       text: OPERATIONS.enqueue(tracked.claim),
       done: (result, sentAtMonoMs) => {
         if (!this.has(tracked) || this.failed(result, [tracked])) return;
-        const answer = String(result);
+        const [answer = '', storedCount = 1] = String(result).split(' ');
         if (answer === 'b') {
           tracked.state = 'unsent';
           this.forget(tracked);
           return tracked.claim.refuse();
         }
         tracked.state = 'stored';
+        // Each enqueue extends a leftover claim of ours too, and short calls may never meet a renewal that finds it.
+        if (Number(storedCount) > knownCount) this.audit();
         if (answer.startsWith('q')) this.lookIn(Number(answer.slice(1)));
         else this.granted(tracked, answer);
         this.confirm(tracked, sentAtMonoMs);

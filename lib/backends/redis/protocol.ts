@@ -8,7 +8,10 @@ const MODES: Readonly<Record<string, LockMode>> = { x: 'exclusive', w: 'write', 
 
 /** The operations of the script, as text. Each is safe to repeat or to arrive late, apart from `evict`. */
 export const OPERATIONS = {
-  /** Answers with the token, with `q` and when to look again, or with `b` for a busy try. */
+  /**
+   * Answers with the token, with `q` and when to look again, or with `b` for a busy try. Unless the key was free, the
+   * first two are followed by how many claims the owner has there.
+   */
   enqueue: ({ id, mode, permits, tryOnly, label }: Claim): string =>
     `e${id} ${MODE_MARKS[mode]}${permits} ${tryOnly ? 't' : 'q'}${label === undefined ? '' : `\n${label}`}`,
   /** Answers 1, or 0 if the claim was not there. */

@@ -222,7 +222,8 @@ function operations.e(id, request, tryOnly, label)
     append(id, request .. ' 0 ' .. nowText .. ' ' .. process .. label, now + lease)
     admit(id)
   end
-  return tokenOf(id) == '0' and 'q' .. nextLook() or tokenOf(id)
+  local token, _, count = tokenOf(id), leaseOf(ownerOf(id))
+  return format('%s %d', token == '0' and 'q' .. nextLook() or token, count)
 end
 
 function operations.d(id)
