@@ -8,8 +8,8 @@ const RETRY_MS = 100;
 /** Calls a `SimpleLockBackend` with a time limit, and sees failed unlocks through. */
 export class SimpleCalls {
   /** Locks that the store may still have, and until when it is worth trying to free them. */
-  private readonly backlog = new Map<SimpleLock, number>();
-  private readonly unlocking = new Set<Promise<unknown>>();
+  private readonly backlog = new Map<SimpleLock, { readonly untilMonoMs: number }>();
+  private readonly unfinished = new Set<Promise<unknown>>();
   private retry: NodeJS.Timeout | undefined;
   private closed = false;
 
@@ -40,12 +40,19 @@ export class SimpleCalls {
     }
   }
 
+  /** Makes `close` wait for `work`, which may have a lock to free. */
+  async beforeClose<T>(work: Promise<T>): Promise<T> {
+    this.unfinished.add(work);
+    try {
+      return await work;
+    } finally {
+      this.unfinished.delete(work);
+    }
+  }
+
   /** Frees `lock`, later if not now. Gives `false` if the store said at once that it did not have it. */
   async unlock(lock: SimpleLock): Promise<boolean> {
-    const attempt = this.call(() => this.backend.unlock(lock));
-    this.unlocking.add(attempt);
-    const answer = await attempt;
-    this.unlocking.delete(attempt);
+    const answer = await this.beforeClose(this.call(() => this.backend.unlock(lock)));
     if (!answer) this.unlockLater(lock);
     return answer?.result !== false;
   }
@@ -53,7 +60,9 @@ export class SimpleCalls {
   unlockLater(lock: SimpleLock): void {
     if (this.closed) return;
     // A lock that lasts as long as a session never expires while we live.
-    this.backlog.set(lock, this.backend.sessionLease ? Infinity : performance.now() + 2 * lock.leaseMs);
+    this.backlog.set(lock, {
+      untilMonoMs: this.backend.sessionLease ? Infinity : performance.now() + 2 * lock.leaseMs,
+    });
     this.retry ??= setTimeout(() => void this.workOff(), RETRY_MS);
   }
 
@@ -61,14 +70,15 @@ export class SimpleCalls {
     this.closed = true;
     clearTimeout(this.retry);
     const last = [...this.backlog.keys()].map((lock) => this.unlock(lock));
-    await within(1000, Promise.all([...this.unlocking, ...last]));
+    await within(1000, Promise.all([...this.unfinished, ...last]));
   }
 
   private async workOff(): Promise<void> {
-    for (const [lock, untilMonoMs] of this.backlog) {
-      const expired = performance.now() > untilMonoMs;
+    for (const [lock, entry] of this.backlog) {
+      const expired = performance.now() > entry.untilMonoMs;
       if (this.closed || !(expired || (await this.call(() => this.backend.unlock(lock))))) break;
-      this.backlog.delete(lock);
+      // A grant that turned up meanwhile may have come after this unlock.
+      if (this.backlog.get(lock) === entry) this.backlog.delete(lock);
     }
     this.retry = undefined;
     if (this.closed) return;

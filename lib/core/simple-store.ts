@@ -114,7 +114,7 @@ export class SimpleStore implements LockStore {
     line.running = true;
     for (let [first] = line.waiters; first && !this.calls.behind; [first] = line.waiters) {
       if (line.nudge.signal.aborted) line.nudge = new AbortController();
-      if (await this.attempt(line, first)) await this.pause(line);
+      if (await this.calls.beforeClose(this.attempt(line, first))) await this.pause(line);
     }
     line.running = false;
   }
@@ -124,13 +124,17 @@ export class SimpleStore implements LockStore {
     const { owner, leaseMs } = this.context;
     const sentAtMonoMs = performance.now();
     const isHeld = (): boolean => this.holds.lockOf(claim) === lock;
+    let lost = false;
     const lock: SimpleLock = {
       key: line.key,
       owner: `${claim.id}.${(++this.attemptCount).toString(36)}`,
       process: owner,
       label: claim.label,
       leaseMs,
-      lose: (reason) => isHeld() && claim.drop(reason),
+      lose: (reason) => {
+        lost = true;
+        if (isHeld()) claim.drop(reason);
+      },
       renewed: () => isHeld() && this.holds.confirm(claim, sentAtMonoMs),
     };
     // A try that comes after the request has left must not be refused on its answer.
@@ -150,8 +154,9 @@ export class SimpleStore implements LockStore {
     }
     if (!answer) {
       this.calls.unlockLater(lock);
-      // The grant may come after we have given up on it.
-      tried.then((token) => token !== undefined && this.calls.unlockLater(lock)).catch(() => undefined);
+      // The grant may come after we have given up on it, and a late error does not rule one out.
+      const unlockAgain = (): void => this.calls.unlockLater(lock);
+      tried.then((token) => token !== undefined && unlockAgain(), unlockAgain);
       return false;
     }
     const firstAnswer = line.heardAtMonoMs === undefined;
@@ -161,7 +166,7 @@ export class SimpleStore implements LockStore {
         this.leaveLine(refused);
         refused.refuse();
       }
-    } else if (line.waiters.has(claim)) {
+    } else if (line.waiters.has(claim) && !lost) {
       this.grant(claim, lock, answer.result, sentAtMonoMs);
     } else {
       await this.calls.unlock(lock);

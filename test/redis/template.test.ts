@@ -113,6 +113,65 @@ describe.concurrent('A back end with only tryLock, waitLock and unlock', () => {
   });
 });
 
+describe.concurrent('A tryLock that is still on its way', () => {
+  /** Runs `first` in place of the first try. */
+  function withFirstTry(first: (lock: SimpleLock, take: () => Promise<bigint | undefined>) => Promise<unknown>) {
+    const backend = new MinimalLock();
+    backend.tryLock = (lock) => {
+      backend.tryLock = MinimalLock.prototype.tryLock;
+      return first(lock, () => backend.tryLock(lock)) as Promise<bigint | undefined>;
+    };
+    return backend;
+  }
+
+  it('lets nobody in under a lock that was reported lost meanwhile', async () => {
+    const backend = withFirstTry(async (lock, take) => {
+      const token = await take();
+      backend.rows.clear();
+      lock.lose('the session ended');
+      return token;
+    });
+    await using app = new App(backend, { lease: '5m' });
+    expect(await app.withLock('k', ({ token }) => [token, backend.rows.size])).toEqual([2n * 64n, 1]);
+  });
+
+  it('has its grant freed before the back end is closed', async () => {
+    const backend = withFirstTry(async (_, take) => {
+      const token = await take();
+      await waiter.catch(() => sleep(20));
+      return token;
+    });
+    let leftAtClose: number | undefined;
+    backend.close = async () => void (leftAtClose = backend.rows.size);
+    const app = new App(backend, { lease: '5m' });
+    const waiter: Promise<unknown> = Promise.resolve().then(() => app.acquire('k'));
+    await until(() => backend.rows.size === 1);
+    await app.close();
+    expect(leftAtClose).toBe(0);
+  });
+
+  it.each(['throws', 'answers'])('has its grant freed when it %s after the unlock that it missed', async (how) => {
+    let [unlocks, granted] = [0, false];
+    const backend = withFirstTry(async (_, take) => {
+      await until(() => unlocks > 0);
+      const token = await take();
+      granted = true;
+      if (how === 'throws') throw new Error('the reply was lost');
+      return token;
+    });
+    backend.unlock = async (lock) => {
+      await MinimalLock.prototype.unlock.call(backend, lock);
+      unlocks++;
+      await until(() => granted);
+      await sleep(20);
+    };
+    await using app = new App(backend);
+    await expect(app.acquire('k', { wait: 100 })).rejects.toMatchObject({ code: 'LOCK_BACKEND' });
+    await until(() => granted);
+    await until(() => backend.rows.size === 0);
+  });
+});
+
 describe('A back end with a session', () => {
   it("gives a caller that waited the session's lease, and not the longer one of the module", async () => {
     const session = { sentAtMonoMs: performance.now(), leaseMs: LEASE_MS };
