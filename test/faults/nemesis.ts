@@ -5,7 +5,7 @@ import { until } from '../support/index.js';
 import { callsOf } from './checks/calls.js';
 import { recoveryOf } from './checks/progress.js';
 import type { Crew, Worker } from './crew.js';
-import { type HistoryReader, type Journal, monoMs } from './history.js';
+import { entriesOf, type Entry, type HistoryReader, type Journal, monoMs } from './history.js';
 import type { Step, StoreFault } from './schedule.js';
 import { openLocker, type RunningTarget } from './targets/target.js';
 import type { Aim } from './worker.js';
@@ -38,6 +38,8 @@ export class Injection {
   private readonly others: Worker[];
   private readonly gate: string;
   private struckAt = 0;
+  /** How much of the history had been read when the fault was aimed. */
+  private start = 0;
 
   constructor(
     private readonly stage: Stage,
@@ -133,6 +135,7 @@ export class Injection {
     await operator.locks.forceRelease(COUNTERS[0]);
     this.stage.journal.record({ type: 'evicted', key: COUNTERS[0], from });
     await this.lastOut();
+    await this.victimGoesOn();
   }
 
   /** The worst case for a store that forgets: nobody who knew it before can tell it, and a new process arrives. */
@@ -144,9 +147,7 @@ export class Injection {
     await this.hitStore('restart', 0);
     crew.join(newcomer);
     await this.lastOut();
-    this.letGo();
-    // Time for the victim to try its write before it hears the news.
-    await sleep(100);
+    await this.victimGoesOn();
   }
 
   private async breakStore(kind: StoreFault): Promise<void> {
@@ -181,10 +182,10 @@ export class Injection {
     const { journal, reader, leaseMs } = this.stage;
     const { gate, victim, step } = this;
     if (how) {
-      const start = reader.entries.length;
+      this.start = reader.entries.length;
       writeFileSync(gate, '');
       victim.order({ aim: { point: step.point, gate, how } });
-      await until(() => reader.read(start).some(({ type }) => type === 'aimed'), {
+      await until(() => reader.read(this.start).some(({ type }) => type === 'aimed'), {
         what: `${victim.name} to be ${step.point}`,
         timeoutMs: PATIENCE_LEASES * leaseMs,
         intervalMs: 40,
@@ -195,6 +196,19 @@ export class Injection {
 
   private letGo(): void {
     rmSync(this.gate, { force: true });
+  }
+
+  /** Lets the victim finish its work before it can hear the news, so that only its token can stop a write. */
+  private async victimGoesOn(): Promise<void> {
+    const { reader, leaseMs } = this.stage;
+    const [aimed] = entriesOf(reader.read(this.start), 'aimed');
+    const isOutcome = (entry: Entry) =>
+      ['acknowledged', 'refused', 'ended'].includes(entry.type) && 'call' in entry && entry.call === aimed!.call;
+    this.letGo();
+    await until(() => reader.read(this.start).some(isOutcome), {
+      what: `${aimed!.call} to end`,
+      timeoutMs: PATIENCE_LEASES * leaseMs,
+    });
   }
 
   private othersGoOn(): Promise<void> {

@@ -1,6 +1,7 @@
 import { cpSync, mkdtempSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { buildBackend } from '../conformance/backend-spec.js';
 import { openDataSource } from '../conformance/drivers/typeorm.js';
 import { tempDir, until } from '../support/index.js';
 import { check, type Verdict } from './checker.js';
@@ -99,6 +100,8 @@ function watchForStalls(journal: Journal): Disposable {
 export async function runFaults(options: RunOptions, hooks: RunHooks): Promise<RunResult> {
   const { seed, leaseMs, control, dataUrl } = options;
   await using target = await TARGETS[options.backend].start();
+  // Loading a driver blocks this process, and so every link. It must not happen among the faults.
+  await (await buildBackend(target.spec)).close?.();
   const data = await openDataSource(dataUrl, { poolSize: 1 });
   await using _data = { [Symbol.asyncDispose]: () => data.destroy() };
   await createCounters(data);

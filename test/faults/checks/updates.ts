@@ -29,7 +29,8 @@ export function* checkUpdates(key: string, counter: Counter, calls: readonly Cal
   for (const [index, { call, token }] of lineage.entries()) {
     const parent = lineage[index + 1];
     if (!parent || BigInt(token) > BigInt(parent.token)) continue;
-    const at = calls.find((each) => each.call === call)!.at;
+    const writer = calls.find((each) => each.call === call)!;
+    const { at } = writer.acknowledged ?? writer;
     yield { check: 'updates', at, text: `${call} wrote ${key} with token ${token}, over token ${parent.token}` };
   }
 }
