@@ -62,8 +62,11 @@ export class Statements {
 
   /** Never revives a claim that has expired. */
   renew(ids: readonly string[]): string {
-    const { claims, now, context } = this;
-    return `UPDATE ${claims} SET expires_ms = ${now} + ${context.leaseMs} WHERE id IN (${idList(ids)}) AND expires_ms > ${now}`;
+    const { claims, dialect, now, context } = this;
+    const fresh = `${now} + ${context.leaseMs}`;
+    // MySQL reads the clock before it waits for a row, so a renewal that was given up may finish after a later one.
+    const expiry = dialect.name === 'mysql' ? dialect.greatest('expires_ms', fresh) : fresh;
+    return `UPDATE ${claims} SET expires_ms = ${expiry} WHERE id IN (${idList(ids)}) AND expires_ms > ${now}`;
   }
 
   /** Records that the claims were granted `agoMs` ago. */
