@@ -1,14 +1,17 @@
+import type { QueryRunner } from 'typeorm';
 import { LockBackendError, LockLostError, quote, toError } from '../../../core/errors.js';
 import type { Lock } from '../../../core/lock.js';
 import type { Database, Row } from '../database.js';
 import { Link } from '../link.js';
 import { toSeconds } from '../mysql.js';
 import { createFenceTable, type Tables } from '../tables.js';
+import { handleOf } from './turnstile.js';
 
 /** Runs a statement inside the fenced transaction. */
 export type Send = (sql: string) => Promise<unknown>;
 
 const CREATE_TIMEOUT_MS = 10_000;
+const MYSQL_STATUS_IN_TRANSACTION = 1;
 
 /** Has the server end the transaction once it has been idle for `idleMs`. Returns what undoes that after its end. */
 export async function boundIdleTime({ dialect }: Database, send: Send, idleMs: number): Promise<string | undefined> {
@@ -17,6 +20,17 @@ export async function boundIdleTime({ dialect }: Database, send: Send, idleMs: n
   // MySQL has no such setting for one transaction. This one is the session's, and the pool reuses the session.
   await send(`SET @fenced_wait_timeout = @@SESSION.wait_timeout, SESSION wait_timeout = ${toSeconds(idleMs)}`);
   return 'SET SESSION wait_timeout = @fenced_wait_timeout';
+}
+
+/**
+ * Whether the transaction is still open after a statement has failed. Which errors end it depends on the server's
+ * version and settings, so the server is asked. PostgreSQL needs no asking: it refuses whatever follows.
+ */
+export async function survivedError({ dialect }: Database, runner: QueryRunner, send: Send): Promise<boolean> {
+  if (dialect.name === 'postgres') return true;
+  if (dialect.name === 'sqlite') return handleOf(runner.connection).inTransaction;
+  const reply = (await send('DO 0').catch(() => undefined)) as { serverStatus?: number } | undefined;
+  return ((reply?.serverStatus ?? 0) & MYSQL_STATUS_IN_TRANSACTION) !== 0;
 }
 
 async function createTable(database: Database, tables: Tables, send: Send): Promise<void> {

@@ -1,4 +1,3 @@
-import { AsyncLocalStorage } from 'node:async_hooks';
 import type { DataSource, EntityManager, QueryRunner } from 'typeorm';
 import { describeValue, LockLostError, LockUsageError, quote, toError } from '../../../core/errors.js';
 import type { Lock } from '../../../core/lock.js';
@@ -6,8 +5,9 @@ import { currentLock } from '../../../core/scope.js';
 import { checkOptionNames } from '../../../core/values.js';
 import { databaseOf, describeSource, isTypeorm } from '../data-source.js';
 import type { Database } from '../database.js';
-import { parsePrefix, tablesOf, type Tables } from '../tables.js';
-import { Fence, lossOf } from './fence.js';
+import { parsePrefix, tablesOf } from '../tables.js';
+import { enclosingFences, Fence } from './fence.js';
+import { Grip, lossOf } from './grip.js';
 import { handleOf, Turnstile } from './turnstile.js';
 
 /** The options of `fencedTransaction`. */
@@ -24,32 +24,26 @@ export type FencedWork<T> = (manager: EntityManager) => T;
 interface Call<T> {
   readonly dataSource: DataSource;
   readonly database: Database;
-  readonly tables: Tables;
-  readonly lock: Lock;
+  readonly grip: Grip;
   readonly work: FencedWork<T>;
   readonly options: FencedTransactionOptions;
 }
 
-interface Frame {
-  readonly dataSource: DataSource;
-  readonly fence: Fence;
-  running: boolean;
-}
-
 const LEVELS = ['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'];
 
-/** The fenced transactions that a call chain is inside. */
-const chain = new AsyncLocalStorage<readonly Frame[]>();
 const fenceOfRunner = new WeakMap<QueryRunner, Fence>();
-/** The application's own transaction that a lock has fenced. Until it ends, a second one would wait for its rows. */
-const borrowedBy = new WeakMap<Lock, Frame>();
+/** The application's own transactions that a lock has fenced. Until one ends, a second would wait for its rows. */
+const borrowedBy = new WeakMap<Lock, Fence[]>();
 const turnstiles = new WeakMap<object, Turnstile>();
 
-const unlessEnded = (fence: Fence | undefined): Fence | undefined =>
-  fence?.state === 'open' || fence?.state === 'failed' ? fence : undefined;
+const hasEnded = ({ state }: Fence): boolean => state === 'committed' || state === 'ended';
 
 function chainFence(dataSource: DataSource): Fence | undefined {
-  return chain.getStore()?.findLast((frame) => frame.running && frame.dataSource === dataSource)?.fence;
+  return enclosingFences.values.findLast((fence) => fence.runner.connection === dataSource);
+}
+
+function borrowedFences(lock: Lock): Fence[] {
+  return borrowedBy.get(lock)?.filter((fence) => !hasEnded(fence) && fence.state !== 'committing') ?? [];
 }
 
 function turnstileOf({ dataSource, database }: Call<unknown>): Turnstile | undefined {
@@ -87,29 +81,17 @@ function checkSource(source: DataSource | EntityManager): DataSource {
   throw new LockUsageError('fencedTransaction() was given a DataSource that is not initialized. Call initialize().');
 }
 
-function runIn<T>(fence: Fence, { dataSource, lock, tables, work }: Call<T>): Promise<Awaited<T>> {
-  return fence.run(lock, tables, async () => {
-    const frame = { dataSource, fence, running: true };
-    const outer = chain.getStore()?.filter(({ running }) => running) ?? [];
-    try {
-      return await chain.run([...outer, frame], work, fence.runner.manager);
-    } finally {
-      frame.running = false;
-    }
-  });
-}
-
 async function runInOwn<T>(call: Call<T>): Promise<Awaited<T>> {
-  const { dataSource, database, lock, options } = call;
+  const { dataSource, database, grip, work, options } = call;
   const turnstile = turnstileOf(call);
   const runner = turnstile ? await turnstile.enter() : dataSource.createQueryRunner('master');
-  const fence = new Fence(runner, database, lock.leaseMs, false, () => turnstile?.leave());
+  const fence = new Fence(runner, database, grip.lock.leaseMs, false, () => turnstile?.leave());
   fenceOfRunner.set(runner, fence);
   // Under MySQL's own default, a nested call would read a snapshot from before it had its lock.
   const level = options.isolationLevel ?? (dataSource.options as FencedTransactionOptions).isolationLevel;
   try {
     await runner.startTransaction(turnstile ? undefined : (level ?? 'READ COMMITTED'));
-    const result = await runIn(fence, call);
+    const result = await fence.run(grip, work);
     await runner.commitTransaction();
     if (fence.state === 'committed') return result;
     throw new LockUsageError('The work of fencedTransaction() left a transaction of its own open, and was undone.');
@@ -123,21 +105,37 @@ async function runInOwn<T>(call: Call<T>): Promise<Awaited<T>> {
   }
 }
 
-function runFenced<T>(call: Call<T>, given: QueryRunner | undefined): Promise<Awaited<T>> {
-  const { dataSource, database, lock } = call;
-  if (given?.isTransactionActive) {
-    let fence = unlessEnded(fenceOfRunner.get(given));
-    if (!fence) {
-      // The turnstile wraps the runner for good, so it must come before the fence, which unwraps it again.
-      turnstileOf(call);
-      fenceOfRunner.set(given, (fence = new Fence(given, database, lock.leaseMs, true)));
-      borrowedBy.set(lock, { dataSource, fence, running: false });
-    }
-    return runIn(fence, call);
+function runInOpen<T>(call: Call<T>, runner: QueryRunner): Promise<Awaited<T>> {
+  const { dataSource, database, grip, work } = call;
+  const { key, leaseMs } = grip.lock;
+  const waitsFor = (outer: Fence): boolean =>
+    outer.runner !== runner && outer.runner.connection === dataSource && outer.state === 'open' && outer.blocks(grip);
+  if (enclosingFences.values.some(waitsFor)) {
+    throw new LockUsageError(
+      `Cannot fence a second transaction with ${quote(key)} inside the first: it would wait for itself. ` +
+        "Pass the first one's EntityManager, or the DataSource.",
+      { key },
+    );
   }
-  const borrowed = borrowedBy.get(lock);
-  const fence = chainFence(dataSource) ?? unlessEnded(borrowed?.dataSource === dataSource ? borrowed.fence : undefined);
-  return fence ? runIn(fence, call) : runInOwn(call);
+  let fence = fenceOfRunner.get(runner);
+  if (!fence || hasEnded(fence)) {
+    // The turnstile wraps the runner for good, so it must come before the fence, which unwraps it again.
+    turnstileOf(call);
+    fenceOfRunner.set(runner, (fence = new Fence(runner, database, leaseMs, true)));
+  }
+  if (fence.borrowed) {
+    for (const lock of grip.handles) borrowedBy.set(lock, [...new Set([...borrowedFences(lock), fence])]);
+  }
+  return fence.run(grip, work);
+}
+
+function runFenced<T>(call: Call<T>, given: QueryRunner | undefined): Promise<Awaited<T>> {
+  const { dataSource, grip, work } = call;
+  if (given?.isTransactionActive) return runInOpen(call, given);
+  const fence =
+    chainFence(dataSource) ??
+    grip.handles.flatMap(borrowedFences).find((open) => open.runner.connection === dataSource && open.blocks(grip));
+  return fence ? fence.run(grip, work) : runInOwn(call);
 }
 
 /**
@@ -174,11 +172,11 @@ export async function fencedTransaction<T>(
     throw new LockUsageError(`The option "isolationLevel" is ${given}. Expected one of: ${LEVELS.join(', ')}.`);
   }
   const database = databaseOf(dataSource);
-  const tables = tablesOf(database, parsePrefix(options.prefix));
+  const grip = new Grip(lock, tablesOf(database, parsePrefix(options.prefix)));
   lock.assertHeld();
   try {
     const given = (source as Partial<EntityManager>).queryRunner;
-    return await runFenced({ dataSource, database, tables, lock, work, options }, given);
+    return await runFenced({ dataSource, database, grip, work, options }, given);
   } catch (cause) {
     // A holder that was frozen meets a closed connection first, which is only the consequence.
     const loss = cause instanceof LockLostError ? undefined : lossOf(lock);

@@ -80,7 +80,10 @@ export class Turnstile {
       committed = true;
       return undefined;
     };
-    return Object.assign(runner, { query: ownQuery, manager: this.dataSource.createEntityManager(runner) });
+    // TypeORM never marks a SQLite runner as released, so a manager that was kept would go on writing, unfenced.
+    // Before the commit, the call is from a repository that has borrowed the runner.
+    const release = (): Promise<void> => Promise.resolve(void Object.assign(runner, { isReleased: committed }));
+    return Object.assign(runner, { query: ownQuery, release, manager: this.dataSource.createEntityManager(runner) });
   }
 
   leave(): void {

@@ -1,0 +1,227 @@
+import { Logger } from '@nestjs/common';
+import { LockLostError, LockUsageError } from 'nestjs-distributed-lock';
+import { memoryBackend } from 'nestjs-distributed-lock/testing';
+import { fencedTransaction } from 'nestjs-distributed-lock/typeorm';
+import type { EntityManager } from 'typeorm';
+import { describe, expect, it } from 'vitest';
+import { lacks, until } from '../support/index.js';
+import { Account, balanceOf, DATABASES, type DatabaseName, deposit, failureOf, gate } from './scene.js';
+import { SERVERS, startScene } from './scene.js';
+
+Logger.overrideLogger(false);
+
+async function startBank(name: DatabaseName) {
+  const scene = await startScene(name);
+  const bank = await scene.openBank();
+  const locks = scene.start(bank, { backend: memoryBackend(), lease: '45s' });
+  await locks.withLock('a', () => fencedTransaction(bank, () => undefined));
+  const balances = async () => [await balanceOf(bank), await balanceOf(bank, 2)];
+  /** Calls `listener` once, when the next COMMIT has run and TypeORM does not know yet. */
+  const atCommit = (listener: () => unknown) => {
+    const arrived = gate();
+    void arrived.opened.then(listener);
+    bank.subscribers.push({ afterQuery: ({ query }) => void (query === 'COMMIT' && arrived.open()) });
+  };
+  return { scene, bank, locks, balances, atCommit, [Symbol.asyncDispose]: scene[Symbol.asyncDispose] };
+}
+
+const undo = () => Promise.reject(new Error('undo'));
+const SET_SECOND = 'UPDATE account SET balance = 7 WHERE id = 2';
+
+for (const { name, needs } of DATABASES) {
+  describe.skipIf(lacks(...needs)).concurrent(`the edges of a fenced transaction on ${name}`, () => {
+    it("commits the application's transaction after a reentrant call has fenced it and returned", async () => {
+      await using app = await startBank(name);
+      const { bank, locks } = app;
+      const pay = (end: () => unknown) =>
+        locks.withLock(['a', 'b'], () =>
+          bank.transaction(async (tx) => {
+            await locks.withLock('a', () => fencedTransaction(tx, () => deposit(tx, 1)));
+            await end();
+          }),
+        );
+
+      await pay(() => undefined);
+      await expect(pay(() => locks.forceRelease('a'))).rejects.toThrow(LockLostError);
+
+      expect(await app.balances()).toEqual([1, 0]);
+    });
+
+    it('lets a reentrant call join the transaction that holds its fence row', async () => {
+      await using app = await startBank(name);
+      const { bank, locks } = app;
+
+      await locks.withLock('a', () =>
+        bank.transaction(async (tx) => {
+          await fencedTransaction(tx, () => deposit(tx, 1));
+          await locks.withLock('a', () => fencedTransaction(bank, (inner) => deposit(inner, 2)));
+        }),
+      );
+
+      expect(await app.balances()).toEqual([3, 0]);
+    });
+
+    it('refuses a commit from inside the work, which would wait for itself', async () => {
+      await using app = await startBank(name);
+      const work = (tx: EntityManager) => deposit(tx, 1).then(() => tx.queryRunner!.commitTransaction());
+
+      const error = await failureOf(app.locks.withLock('a', () => fencedTransaction(app.bank, work)));
+
+      expect(error).toBeInstanceOf(LockUsageError);
+      expect(await app.balances()).toEqual([0, 0]);
+    });
+
+    it("refuses the statements of work that outlives the application's rollback", async () => {
+      await using app = await startBank(name);
+      await using lock = await app.locks.acquire('a');
+      const runner = app.bank.createQueryRunner();
+      const [entered, rolledBack] = [gate(), gate()];
+      await runner.startTransaction();
+      const work = (tx: EntityManager) => (entered.open(), rolledBack.opened.then(() => tx.query(SET_SECOND)));
+      const late = failureOf(fencedTransaction(runner.manager, lock, work));
+      await entered.opened;
+
+      await runner.rollbackTransaction();
+      await deposit(runner.manager, 1);
+      rolledBack.open();
+
+      expect(await late).toBeInstanceOf(LockUsageError);
+      await runner.release();
+      expect(await app.balances()).toEqual([1, 0]);
+    });
+
+    it('refuses a manager that was kept past the commit', async () => {
+      await using app = await startBank(name);
+
+      const kept = await app.locks.withLock('a', () => fencedTransaction(app.bank, (tx) => tx));
+
+      await expect(kept.query(SET_SECOND)).rejects.toThrow('already released');
+    });
+
+    it('runs no work in a transaction whose commit has begun', async () => {
+      await using app = await startBank(name);
+      await using lock = await app.locks.acquire('a');
+
+      for (const fencedBefore of [true, false]) {
+        const runner = app.bank.createQueryRunner();
+        await runner.startTransaction();
+        if (fencedBefore) await fencedTransaction(runner.manager, lock, () => undefined);
+        let late!: Promise<unknown>;
+        app.atCommit(() => (late = failureOf(fencedTransaction(runner.manager, lock, (tx) => tx.query(SET_SECOND)))));
+
+        await runner.commitTransaction();
+
+        expect(await late).toBeInstanceOf(LockUsageError);
+        await deposit(runner.manager, 1);
+        await runner.release();
+      }
+      expect(await app.balances()).toEqual([2, 0]);
+    });
+
+    it('gives a call that arrives during a commit a transaction of its own', async () => {
+      await using app = await startBank(name);
+      const { bank, locks } = app;
+      await using lock = await locks.acquire('a');
+      let late!: Promise<unknown>;
+      app.atCommit(() => (late = failureOf(fencedTransaction(bank, lock, (tx) => tx.query(SET_SECOND).then(undo)))));
+
+      await bank.transaction((tx) => fencedTransaction(tx, lock, () => deposit(tx, 1)));
+
+      expect(await late).toMatchObject({ message: 'undo' });
+      expect(await app.balances()).toEqual([1, 0]);
+    });
+
+    it('stays fenced after a rollback to a savepoint from before the call', async () => {
+      await using app = await startBank(name);
+      await using lock = await app.locks.acquire('a');
+      const text = name === 'mysql' ? 'CHAR' : 'TEXT';
+
+      await app.bank.transaction(async (tx) => {
+        await failureOf(tx.transaction((inner) => fencedTransaction(inner, lock, () => undefined).then(undo)));
+
+        const fences = await tx.query(`SELECT CAST(token AS ${text}) AS token FROM distributed_lock_fences`);
+        expect(fences).toEqual([{ token: String(lock.token) }]);
+        if (name !== 'postgres') return;
+        expect(await tx.query('SHOW idle_in_transaction_session_timeout')).toEqual([
+          { idle_in_transaction_session_timeout: '45s' },
+        ]);
+      });
+    });
+
+    it('rolls back under a subscriber that sends a statement before each statement', async () => {
+      await using app = await startBank(name);
+      const { bank, locks } = app;
+      bank.subscribers.push({
+        beforeQuery: ({ query, queryRunner }) =>
+          /^(UPDATE|ROLLBACK|COMMIT)/.test(query) ? queryRunner.query('SELECT 2') : undefined,
+      });
+
+      await failureOf(locks.withLock('a', () => fencedTransaction(bank, (tx) => deposit(tx, 1).then(undo))));
+      await locks.withLock('a', () => fencedTransaction(bank, (tx) => deposit(tx, 10)));
+
+      expect(await app.balances()).toEqual([10, 0]);
+    });
+  });
+}
+
+for (const { name, needs } of SERVERS) {
+  describe.skipIf(lacks(...needs)).concurrent(`the edges of a fenced transaction on a ${name} server`, () => {
+    it("commits none of the statements that a deadlock's victim sent side by side", async () => {
+      await using app = await startBank(name);
+      const { bank, locks } = app;
+      let halfway = 0;
+      const cross = (first: number, second: number) =>
+        locks.withLock(`k${first}`, () =>
+          fencedTransaction(bank, async (tx) => {
+            await tx.increment(Account, { id: first }, 'balance', 1);
+            halfway++;
+            await until(() => halfway === 2);
+            await Promise.all([
+              tx.query(`UPDATE account SET balance = balance + 1 WHERE id = ${second}`),
+              tx.query(`INSERT INTO account (id, balance) VALUES (${10 + first}, 0)`),
+            ]);
+          }),
+        );
+
+      const outcomes = await Promise.allSettled([cross(1, 2), cross(2, 1)]);
+
+      expect(outcomes.map(({ status }) => status).sort()).toEqual(['fulfilled', 'rejected']);
+      expect(await bank.manager.count(Account)).toBe(3);
+    });
+
+    it('refuses a statement that would follow the COMMIT', async () => {
+      await using app = await startBank(name);
+      let late!: Promise<unknown>;
+
+      await app.locks.withLock('a', () =>
+        fencedTransaction(app.bank, (tx) => app.atCommit(() => (late = failureOf(tx.query(SET_SECOND))))),
+      );
+
+      expect(await late).toBeInstanceOf(LockUsageError);
+      expect(await app.balances()).toEqual([0, 0]);
+    });
+
+    it('refuses a second transaction inside the work, which would wait for the fence row for good', async () => {
+      await using app = await startBank(name);
+      const { bank, locks } = app;
+      const second = () => bank.transaction((tx) => fencedTransaction(tx, () => deposit(tx, 1)));
+
+      await expect(locks.withLock('a', () => fencedTransaction(bank, second))).rejects.toThrow(/wait for itself/);
+      await locks.withLock('a', () => fencedTransaction(bank, () => locks.withLock('b', second)));
+
+      expect(await app.balances()).toEqual([1, 0]);
+    });
+  });
+}
+
+it("commits nothing after a statement has made SQLite roll back, in its own transaction or the application's", async () => {
+  await using app = await startBank('sqlite');
+  await using lock = await app.locks.acquire('a');
+  const work = (tx: EntityManager) =>
+    Promise.allSettled([tx.query('INSERT OR ROLLBACK INTO account (id, balance) VALUES (1, 0)'), tx.query(SET_SECOND)]);
+
+  await expect(fencedTransaction(app.bank, lock, work)).rejects.toThrow('UNIQUE');
+  await expect(app.bank.transaction((tx) => fencedTransaction(tx, lock, work))).rejects.toThrow('UNIQUE');
+
+  expect(await app.balances()).toEqual([0, 0]);
+});
