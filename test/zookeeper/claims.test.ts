@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type AcquireOptions, LockBackendError } from 'nestjs-distributed-lock';
 import { describe, expect, it } from 'vitest';
 import { lacks, until } from '../support/index.js';
-import { atRequest, loseReplyTo, Op, opcodesIn, SHORT, stage, waiters } from './helpers.js';
+import { atRequest, loseReplyTo, Op, opcodesIn, SHORT, shortenSession, stage, waiters } from './helpers.js';
 
 const CURATOR = '_c_00000000-0000-4000-8000-000000000000-';
 
@@ -224,5 +224,42 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
     await until(() => sent.includes(`${root}/ours\xff`));
     await until(async () => String(await nodes.children(root)) === 'persistent');
     await nodes.remove(root, { recursive: true });
+  });
+
+  it('tells a holder before another enters, when a server has shortened its session', async (test) => {
+    const { start, startLinked } = await stage(test);
+    const [{ locks, link, session }, other] = await Promise.all([startLinked(), start()]);
+    const held = await locks.acquire('k');
+    shortenSession(link, 2000);
+    await until(() => session.timeoutMs === 2000);
+    link.cut();
+    expect(await other.locks.withLock('k', () => held.signal.aborted)).toBe(true);
+  });
+
+  it('tells an evicted holder whose first request for a watch was refused', async (test) => {
+    const { start, startLinked } = await stage(test);
+    const [{ locks, link, nodes }, other] = await Promise.all([startLinked({ module: { lease: '20s' } }), start()]);
+    await nodes.exists('/');
+    let isRefused = false;
+    link.onRequest = (chunk) => {
+      if (isRefused || opcodesIn(chunk)[0] !== Op.get) return;
+      // Without the flag at its end the request sets no watch, like one that the server throttles.
+      chunk[3 + chunk.readInt32BE(0)] = 0;
+      const xid = chunk.readInt32BE(4);
+      link.onReply = (reply) => {
+        for (let at = 0; at < reply.length; at += 4 + reply.readInt32BE(at)) {
+          if (reply.readInt32BE(at + 4) !== xid) continue;
+          reply.writeInt32BE(-127, at + 16);
+          isRefused = true;
+        }
+      };
+    };
+    const held = await locks.acquire('k');
+    await until(() => isRefused);
+
+    await other.locks.forceRelease('k');
+
+    await until(() => held.signal.aborted, { timeoutMs: 15_000 });
+    expect(String(held.signal.reason)).toMatch(/evicted/);
   });
 });

@@ -90,6 +90,15 @@ export function loseReplyTo(link: FaultProxy, opcode: number, text: string, then
   });
 }
 
+/** Ends the connection, and has the server agree to this session timeout from then on, as a lower limit would. */
+export function shortenSession(link: FaultProxy, timeoutMs: number): void {
+  link.onRequest = (chunk) => {
+    const isHandshake = chunk.length === 48 && chunk.readBigInt64BE(8) === 0n;
+    if (isHandshake) chunk.writeInt32BE(timeoutMs, 16);
+  };
+  link.disconnect();
+}
+
 /** Resolves, with the time, once the holder has been told of its loss. */
 export async function lossOf(lock: Lock): Promise<number> {
   if (!lock.signal.aborted) await once(lock.signal, 'abort');

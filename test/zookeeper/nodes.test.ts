@@ -204,4 +204,14 @@ describe.skipIf(lacks('zookeeper')).concurrent('ZooKeeperNodes', () => {
     expect(link.accepted).toBe(1);
     await expect(compile()).rejects.toThrow(/needs a back end from zookeeperBackend/);
   });
+
+  it('says so when a registered path is taken by a node that no session will take away', async (test) => {
+    const { root, start } = await stage(test);
+    const { nodes, warnings } = await start();
+    await nodes.create(root);
+    const { created } = nodes.register(root);
+    await until(() => warnings.some((text) => /not ephemeral/.test(text)), { timeoutMs: 15_000 });
+    await nodes.remove(root);
+    await created;
+  });
 });

@@ -3,7 +3,7 @@ import { zookeeperSimpleBackend } from 'nestjs-distributed-lock/zookeeper';
 import { describe, expect, it, type TestContext } from 'vitest';
 import { Locker } from '../../lib/core/locker.js';
 import { lacks, until } from '../support/index.js';
-import { atRequest, lossOf, Op, stage } from './helpers.js';
+import { atRequest, lossOf, Op, shortenSession, stage } from './helpers.js';
 
 async function simpleStage(test: TestContext) {
   const { url, root, start, proxy } = await stage(test);
@@ -63,5 +63,39 @@ describe.skipIf(lacks('zookeeper')).concurrent('zookeeperSimpleBackend', () => {
     await releasing;
 
     expect((await fast.inspect('k')).holders).toMatchObject([{ label: 'next' }]);
+  });
+
+  it("leaves its successor's node alone when a slow unlock is repeated before it has ended", async (test) => {
+    const { open, link } = await simpleStage(test);
+    const [slow, fast] = [open(link.url), open()];
+    const held = await slow.acquire('k');
+    const { backend } = slow.storeOf() as any;
+    const [lock] = backend.held.keys();
+    const next = fast.acquire('k', { label: 'next' });
+    await until(() => [backend, (fast.storeOf() as any).backend].every(({ session }) => session.listeners.size > 0));
+    await Promise.all([slow.ping(), fast.ping()]);
+    link.delay(400);
+
+    const first = held.release();
+    // The second reads the node before the first has removed it.
+    await new Promise((resolve) => (link.onReply = (chunk) => chunk.includes('attempt') && resolve(undefined)));
+    await Promise.all([first, backend.unlock(lock), next]);
+
+    expect((await fast.inspect('k')).holders).toMatchObject([{ label: 'next' }]);
+  });
+
+  it('tells a holder before another enters, when a server has shortened its session', async (test) => {
+    const { open, link } = await simpleStage(test);
+    const [cutOff, other] = [open(link.url), open()];
+    const held = await cutOff.acquire('k');
+    shortenSession(link, 2000);
+    await until(() =>
+      cutOff.ping().then(
+        () => link.accepted > 1,
+        () => false,
+      ),
+    );
+    link.cut();
+    expect(await other.withLock('k', () => held.signal.aborted)).toBe(true);
   });
 });

@@ -5,6 +5,8 @@ import type { Session } from './session.js';
 export const DELETED = `${EVICTED}, or its node was deleted`;
 /** Why the claims of an expired session are dropped. */
 export const EXPIRED = 'its ZooKeeper session expired';
+/** Why claims are dropped when a server lowers the timeout: a deadline that was given out cannot be moved up. */
+export const SHORTENED = 'a ZooKeeper server shortened its session timeout (check maxSessionTimeout on each server)';
 
 /** A hold that is shorter than this costs no watch. A longer one is watched before twice this has passed. */
 const WATCH_AFTER_MS = 25;
@@ -21,10 +23,14 @@ interface Holder {
 export class HolderWatch {
   private readonly holders = new Set<Holder>();
   private readonly unwatched = new Set<Holder>();
+  private readonly refused = new Set<Holder>();
   private timer: NodeJS.Timeout | undefined;
 
   constructor(private readonly session: Session) {
-    session.observe({ connected: () => this.holders.forEach((holder) => this.schedule(holder)) });
+    session.observe({
+      connected: () => this.holders.forEach((holder) => this.schedule(holder)),
+      beat: () => this.refused.forEach((holder) => this.schedule(holder)),
+    });
   }
 
   /** Returns the way to stop. The server's watch ends with the node. */
@@ -45,6 +51,7 @@ export class HolderWatch {
   }
 
   private schedule(holder: Holder): void {
+    this.refused.delete(holder);
     if (!this.holders.has(holder)) return;
     this.unwatched.add(holder);
     this.timer ??= setTimeout(() => {
@@ -64,8 +71,8 @@ export class HolderWatch {
       (node) => {
         if (node?.czxid !== holder.czxid && this.holders.has(holder)) holder.onGone();
       },
-      // The next connection watches every holder again. A server that refuses the read is only asked again then.
-      () => undefined,
+      // A busy server may throttle the read, which then sets no watch.
+      () => this.refused.add(holder),
     );
   }
 }

@@ -34,6 +34,10 @@ export function keepRegistered(
       follower.stop();
     } else if (isOurs) {
       settle();
+    } else if (node?.owner === 0n) {
+      session.context.warn(
+        `The ZooKeeper node ${quote(path)} is not ephemeral, so its registration waits until somebody removes it.`,
+      );
     } else if (!node) {
       // Whoever makes the node fires the watch, and so brings the next look.
       await create(connection).catch((error) => {

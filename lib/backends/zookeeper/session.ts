@@ -10,6 +10,8 @@ export interface SessionObserver {
   connected?(connection: Connection): void;
   /** The session's nodes are gone. The next connection starts a new session. */
   expired?(): void;
+  /** A server has lowered the session's timeout, so the leases that were confirmed before no longer hold. */
+  shortened?(): void;
   /** A heartbeat was answered. If it went through the leader, `renewedAtMonoMs` may have moved. */
   beat?(connection: Connection): void;
   /** Whether the heartbeat must go through the leader. */
@@ -135,10 +137,12 @@ export class Session {
       { timeoutMs: this.context.leaseMs, key: this.#key },
       {
         opened: (key, timeoutMs) => {
+          const isShortened = this.#key !== undefined && timeoutMs < this.timeoutMs;
           this.#key = key;
           this.id = key.sessionId.readBigInt64BE();
           this.timeoutMs = timeoutMs;
           this.proof = new LeaseProof(startedAtMonoMs, timeoutMs);
+          if (isShortened) for (const observer of this.observers) observer.shortened?.();
           void this.adopt(connection);
         },
         expired: () => this.expire(),

@@ -4,7 +4,7 @@ import { type SimpleLock, SimpleLockBackend } from '../../core/simple-backend.js
 import { checkOptionNames } from '../../core/values.js';
 import { Flags } from './connection.js';
 import { hasReason, isLasting } from './error.js';
-import { DELETED, EXPIRED, HolderWatch } from './holder-watch.js';
+import { DELETED, EXPIRED, HolderWatch, SHORTENED } from './holder-watch.js';
 import { decodeKey, decodeOwner, encodeKey, encodeOwner } from './layout.js';
 import { withParents } from './parents.js';
 import { childOf } from './paths.js';
@@ -29,6 +29,8 @@ class ZooKeeperSimpleLock extends SimpleLockBackend {
   private readonly holders: HolderWatch;
   /** Each held lock, with the way to stop watching its node. */
   private readonly held = new Map<SimpleLock, () => void>();
+  /** Each lock's latest unlock. These never reject. */
+  private readonly removals = new WeakMap<SimpleLock, Promise<unknown>>();
 
   constructor(settings: Settings, context: StoreContext) {
     super();
@@ -36,10 +38,12 @@ class ZooKeeperSimpleLock extends SimpleLockBackend {
     this.session = new Session(settings, context);
     this.holders = new HolderWatch(this.session);
     const renewed = (): void => [...this.held.keys()].forEach((lock) => lock.renewed());
+    const loseAll = (reason: string): void => [...this.held.keys()].forEach((lock) => lock.lose(reason));
     this.session.observe({
       connected: renewed,
       beat: renewed,
-      expired: () => [...this.held.keys()].forEach((lock) => lock.lose(EXPIRED)),
+      expired: () => loseAll(EXPIRED),
+      shortened: () => loseAll(SHORTENED),
       needsLease: () => this.held.size > 0,
     });
   }
@@ -76,16 +80,14 @@ class ZooKeeperSimpleLock extends SimpleLockBackend {
     this.held.get(lock)?.();
     this.held.delete(lock);
     const connection = await this.session.reach();
-    const path = this.pathOf(lock.key);
-    for (;;) {
-      const [root, node] = await Promise.all([connection.stat(this.root), connection.get(path)]);
-      if (!root || !node || decodeOwner(node.data).attempt !== lock.owner) return false;
-      try {
-        return (await connection.removeIf(path, this.root, root.version)) ?? false;
-      } catch (error) {
-        if (!hasReason(error, 'BAD_VERSION')) throw error;
-      }
-    }
+    // An unlock that seems slow is called again. Side by side, both would see our node, and the second would then
+    // remove its successor's.
+    const removal = (this.removals.get(lock) ?? Promise.resolve()).then(() => this.removeNode(connection, lock));
+    this.removals.set(
+      lock,
+      removal.catch(() => undefined),
+    );
+    return removal;
   }
 
   override async holderOf(key: string): Promise<ClaimInfo | undefined> {
@@ -132,6 +134,19 @@ class ZooKeeperSimpleLock extends SimpleLockBackend {
     const stopWatching = this.holders.add(path, node.czxid, () => lock.lose(DELETED));
     this.held.set(lock, stopWatching);
     return node.czxid;
+  }
+
+  private async removeNode(connection: Connection, lock: SimpleLock): Promise<boolean> {
+    const path = this.pathOf(lock.key);
+    for (;;) {
+      const [root, node] = await Promise.all([connection.stat(this.root), connection.get(path)]);
+      if (!root || !node || decodeOwner(node.data).attempt !== lock.owner) return false;
+      try {
+        return (await connection.removeIf(path, this.root, root.version)) ?? false;
+      } catch (error) {
+        if (!hasReason(error, 'BAD_VERSION')) throw error;
+      }
+    }
   }
 
   private pathOf(key: string): string {

@@ -1,5 +1,5 @@
 import type { Claim, LockState, LockStore, LockTarget, StoreContext } from '../../core/backend.js';
-import { EXPIRED, HolderWatch } from './holder-watch.js';
+import { EXPIRED, HolderWatch, SHORTENED } from './holder-watch.js';
 import { encodeKey } from './layout.js';
 import { LockQueue } from './lock-queue.js';
 import { OwnNodes } from './own-nodes.js';
@@ -50,8 +50,8 @@ export class ZooKeeperStore implements LockStore {
         this.confirmAll();
         containers.sweep(connection, (keyPath) => lock.has(keyPath) || semaphore.has(keyPath));
       },
-      // Those without a node go too, so that all queue again in their old order.
-      expired: () => [...this.tickets.values()].forEach((ticket) => ticket.drop(EXPIRED)),
+      expired: () => this.dropAll(EXPIRED),
+      shortened: () => this.dropAll(SHORTENED),
       needsLease: () => this.tickets.size > 0,
       closing: () => this.finishReleases(),
     });
@@ -119,6 +119,11 @@ export class ZooKeeperStore implements LockStore {
     if (!this.office.nodes.hasLeftovers) return;
     await this.session.reach();
     await this.office.nodes.clearing;
+  }
+
+  /** Those without a node go too, so that all queue again in their old order. */
+  private dropAll(reason: string): void {
+    for (const ticket of [...this.tickets.values()]) ticket.drop(reason);
   }
 
   private confirmAll(): void {
