@@ -2,7 +2,7 @@ import type { ClaimInfo, LockBackend, StoreContext } from '../../core/backend.js
 import { toError } from '../../core/errors.js';
 import { type SimpleLock, SimpleLockBackend } from '../../core/simple-backend.js';
 import { checkOptionNames } from '../../core/values.js';
-import { Flags } from './connection.js';
+import { type Connection, Flags } from './connection.js';
 import { hasReason, isLasting } from './error.js';
 import { DELETED, EXPIRED, HolderWatch, SHORTENED } from './holder-watch.js';
 import { decodeKey, decodeOwner, encodeKey, encodeOwner } from './layout.js';
