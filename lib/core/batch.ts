@@ -15,6 +15,9 @@ const TRUSTED_SHARE = 0.9;
 /** A turn starts only with this share of the lease ahead of it, so that it outlives a blip of a third of a lease. */
 const FRESH_SHARE = 0.4;
 
+/** Just after a confirmation half of that will do. The store is slow then, and waiting would bring nothing better. */
+const JUST_CONFIRMED_SHARE = 0.1;
+
 const sharesClaims = ({ mode, limits }: Call): boolean =>
   (mode === 'exclusive' || mode === 'write') && limits.minHoldMs === 0 && limits.waitMs > 0;
 
@@ -33,6 +36,7 @@ export class Batch implements Claim, Place {
   /** The lease that the store confirmed, or 0 while it has not answered. */
   leaseMs = 0;
   heldUntilMonoMs = -Infinity;
+  private confirmedAtMonoMs = -Infinity;
   private openUntilMonoMs: number;
   private waiters: Waiter[];
   private turnsTaken = 0;
@@ -63,7 +67,9 @@ export class Batch implements Claim, Place {
 
   /** Whether the store confirmed the claim lately. */
   get fresh(): boolean {
-    return this.heldUntilMonoMs - performance.now() >= this.leaseMs * FRESH_SHARE;
+    const now = performance.now();
+    const justConfirmed = now - this.confirmedAtMonoMs < this.leaseMs * JUST_CONFIRMED_SHARE;
+    return this.heldUntilMonoMs - now >= this.leaseMs * (justConfirmed ? FRESH_SHARE / 2 : FRESH_SHARE);
   }
 
   /** Takes `waiter` in, if it may share this claim. */
@@ -84,8 +90,14 @@ export class Batch implements Claim, Place {
   }
 
   confirm(sentAtMonoMs: number, leaseMs: number): void {
+    const untilMonoMs = sentAtMonoMs + leaseMs * TRUSTED_SHARE;
+    // A store that shortens the lease takes back what it promised before.
+    const shortened = leaseMs < this.leaseMs;
     this.leaseMs = leaseMs;
-    this.heldUntilMonoMs = Math.max(this.heldUntilMonoMs, sentAtMonoMs + leaseMs * TRUSTED_SHARE);
+    if (untilMonoMs <= this.heldUntilMonoMs && !shortened) return;
+    this.heldUntilMonoMs = untilMonoMs;
+    this.confirmedAtMonoMs = performance.now();
+    if (shortened) this.holder?.retime();
     this.startTurn();
   }
 

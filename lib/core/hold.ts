@@ -102,6 +102,13 @@ export class Hold {
     return this.freed && within(Math.ceil(this.runtime.settings.leaseMs / 3), this.freed);
   }
 
+  /** The deadline has come nearer than the timer knows. */
+  retime(): void {
+    if (this.state !== 'running') return;
+    clearTimeout(this.timer);
+    this.armTimer(performance.now());
+  }
+
   /** At shutdown, a lock that is kept only for `minHold` is freed. */
   stopLingering(): void {
     if (this.state === 'lingering') this.release();

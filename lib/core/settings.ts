@@ -38,6 +38,7 @@ const MIN_LEASE_MS = 100;
 
 /** Lays `options` over `base`. */
 export function readLimits({ wait, maxHold, minHold, reentrant }: HoldOptions, base: Limits): Limits {
+  if (wait === undefined && maxHold === undefined && minHold === undefined && reentrant === undefined) return base;
   const limits: Limits = {
     waitMs: wait === undefined ? base.waitMs : parseDuration('wait', wait, { infinite: true }),
     maxHoldMs: maxHold === undefined ? base.maxHoldMs : parseDuration('maxHold', maxHold, { minMs: 1, infinite: true }),
