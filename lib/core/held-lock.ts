@@ -3,6 +3,7 @@ import type { LockMode } from './backend.js';
 import type { Call } from './call.js';
 import type { Entry, LossListener } from './entry.js';
 import { LockLostError, LockUsageError, quote } from './errors.js';
+import type { Hold } from './hold.js';
 import type { Lock } from './lock.js';
 import { detach, runInside } from './scope.js';
 
@@ -138,15 +139,23 @@ export class HeldLock implements Lock, LossListener {
     return this.release();
   }
 
-  async #free(entries: readonly Entry[]): Promise<void> {
+  /** Gives a promise only if there is an answer of the store to wait for. */
+  #free(entries: readonly Entry[]): Promise<void> | undefined {
+    const holds: Hold[] = [];
+    const answers: Promise<void>[] = [];
     // All are closed before any is awaited, so that they share a round trip.
-    const releases = entries.map((entry) => ({ hold: entry.hold, freed: entry.close() }));
-    for (const { hold, freed } of releases) {
-      await freed;
-      // The store's answer may say that the claim had been evicted.
-      if (freed && hold.loss) this.onLoss(hold.loss);
+    for (const entry of entries) {
+      const answer = entry.close();
+      if (!answer) continue;
+      holds.push(entry.hold);
+      answers.push(answer);
     }
-    // A promise remembers the scope that made it. Kept, it would chain every run of a method that schedules itself.
-    this.#freeing = undefined;
+    const answered: Promise<unknown> | undefined = answers.length > 1 ? Promise.all(answers) : answers[0];
+    return answered?.then(() => {
+      // The store's answer may say that the claim had been evicted.
+      for (const { loss } of holds) if (loss) this.onLoss(loss);
+      // A promise remembers the scope that made it. Kept, it would chain every run of a method that schedules itself.
+      this.#freeing = undefined;
+    });
   }
 }

@@ -48,6 +48,7 @@ export class Hold {
     if (maxHoldMs === undefined) this.longAtMonoMs = now + this.runtime.settings.longHoldMs;
     else this.stuckAtMonoMs = now + maxHoldMs;
     this.armTimer(now);
+    if (!this.runtime.events.observed) return;
     this.runtime.emit(this.call, this.key, { type: 'acquired', id: this.id, waitMs: this.waitMs, token: this.token });
   }
 

@@ -5,6 +5,8 @@ import { HeldLock } from './held-lock.js';
 import { currentScope, holdsAny, locksIn, type Scope } from './scope.js';
 import { Waiter } from './waiter.js';
 
+type Keys = readonly [string, ...string[]];
+
 /** The error of a caller that shutdown turns away. */
 export function shutdownError(key: string): LockBackendError {
   return new LockBackendError(
@@ -25,7 +27,7 @@ function heldEntry(scope: Scope, call: Call, key: string): Entry | undefined {
   return found;
 }
 
-function checkAdmission(call: Call, scope: Scope, keys: readonly [string, ...string[]]): void {
+function checkAdmission(call: Call, scope: Scope, keys: Keys): void {
   const { phase, waiters, settings } = call.connection.runtime;
   const [key] = keys;
   call.signal?.throwIfAborted();
@@ -51,37 +53,75 @@ function report(call: Call, key: string, waitMs: number, error: unknown): void {
   }
 }
 
-function giveBack(entries: Entry[]): void {
-  for (const entry of entries.splice(0)) void entry.close();
+/**
+ * One call's way through its keys. It is not an async function, whose frame would be a quarter of a waiter's memory.
+ * Each step runs in the caller's async context.
+ */
+class Taking {
+  private readonly waiter: Waiter;
+  private readonly entries: Entry[] = [];
+
+  constructor(
+    call: Call,
+    scope: Scope,
+    private readonly keys: Keys,
+  ) {
+    this.waiter = new Waiter(call, scope);
+  }
+
+  waitFor(key: string): Promise<HeldLock | undefined> {
+    const { call, scope } = this.waiter;
+    const queue = heldEntry(scope, call, key) ?? call.connection.laneOf(call.kind, key);
+    return this.waiter.waitFor(key, queue).then(this.onWake.bind(this));
+  }
+
+  private onWake(entry: Entry | undefined): HeldLock | undefined | Promise<HeldLock | undefined> {
+    const { waiter, keys } = this;
+    const { call, scope, askedAtMonoMs } = waiter;
+    if (entry) this.entries.push(entry);
+    try {
+      // A key that was lost while we waited for a later one must be taken again, and order forbids keeping the later.
+      if (this.entries.length === keys.length && this.entries.some((each) => each.hold.check())) this.giveBack();
+      // A cancellation may have come since the grant, even from a listener to that loss.
+      if (waiter.gaveUp()) return this.giveUp();
+      const next = keys[this.entries.length];
+      if (next !== undefined) {
+        heldEntry(scope, call, next)?.checkReentry(call);
+        return this.waitFor(next);
+      }
+    } catch (error) {
+      report(call, waiter.key, performance.now() - askedAtMonoMs, error);
+      this.giveUp();
+      throw error;
+    }
+    const lock = new HeldLock(call, keys, this.entries);
+    for (const { hold } of this.entries) hold.start(askedAtMonoMs);
+    waiter.close();
+    return lock;
+  }
+
+  private giveBack(): void {
+    for (const entry of this.entries.splice(0)) void entry.close();
+  }
+
+  private giveUp(): undefined {
+    this.giveBack();
+    this.waiter.close();
+    return undefined;
+  }
 }
 
-/** Takes all of `keys`, in order and under one deadline, or none. Gives `undefined` if an optional call finds one busy. */
-export async function take(call: Call, keys: readonly [string, ...string[]]): Promise<HeldLock | undefined> {
+/**
+ * Takes all of `keys`, in order and under one deadline, or none. Gives `undefined` if an optional call finds one busy.
+ * It throws at once if the call cannot begin.
+ */
+export function take(call: Call, keys: Keys): Promise<HeldLock | undefined> {
   const scope = currentScope();
-  const entries: Entry[] = [];
-  let waiter: Waiter | undefined;
   try {
     checkAdmission(call, scope, keys);
-    waiter = new Waiter(call, scope);
-    for (let key: string | undefined = keys[0]; key !== undefined; key = keys[entries.length]) {
-      const parent = heldEntry(scope, call, key);
-      parent?.checkReentry(call);
-      const entry = await waiter.waitFor(key, parent ?? call.connection.laneOf(call.kind, key));
-      if (entry) entries.push(entry);
-      // A key that was lost while we waited for a later one must be taken again, and order forbids keeping the later.
-      if (entries.length === keys.length && entries.some((each) => each.hold.check())) giveBack(entries);
-      // A cancellation may have come since the grant, even from a listener to that loss.
-      if (waiter.gaveUp()) return undefined;
-    }
-    const held = entries.splice(0);
-    const lock = new HeldLock(call, keys, held);
-    for (const entry of held) entry.hold.start(waiter.askedAtMonoMs);
-    return lock;
   } catch (error) {
-    report(call, waiter?.key ?? keys[0], waiter ? performance.now() - waiter.askedAtMonoMs : 0, error);
+    report(call, keys[0], 0, error);
     throw error;
-  } finally {
-    giveBack(entries);
-    waiter?.close();
   }
+  return new Taking(call, scope, keys).waitFor(keys[0]);
 }

@@ -146,7 +146,8 @@ export class KeyClaims {
       text: OPERATIONS.enqueue(tracked.claim),
       done: (result, sentAtMonoMs) => {
         if (!this.has(tracked) || this.failed(result, [tracked])) return;
-        const [answer = '', storedCount = 1] = String(result).split(' ');
+        const text = String(result);
+        const [answer = '', storedCount = 1] = text.includes(' ') ? text.split(' ') : [text];
         if (answer === 'b') {
           tracked.state = 'unsent';
           this.forget(tracked);

@@ -80,9 +80,7 @@ export class Link {
     if (performance.now() - this.probedAtMonoMs >= this.settings.silenceMs / 2) this.probe();
     const first = !this.scriptSent;
     this.scriptSent = true;
-    const reply = first
-      ? this.commands.call('eval', [SCRIPT.source, ...args])
-      : this.commands.call('evalsha', [SCRIPT.sha, ...args]);
+    const reply = this.commands.call(first ? 'eval' : 'evalsha', first ? SCRIPT.source : SCRIPT.sha, ...args);
     return reply as Promise<Result[]>;
   }
 

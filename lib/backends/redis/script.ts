@@ -2,24 +2,34 @@ import { createHash } from 'node:crypto';
 import { QUEUE_LUA } from './queue-lua.js';
 
 /**
- * Runs the operations of one tick. KEYS are the meta hash and then one queue per operation. ARGV are `Shard`'s header,
- * the process's description, the start of the channel names, and then the operations as `protocol.ts` writes them.
- * The reply is what is new about the server, and then one result per operation.
+ * Runs the operations of one tick. KEYS are the meta hash and then one queue per operation. ARGV are `Shard`'s header and
+ * then the operations as `protocol.ts` writes them. The reply is what is new about the server (0 for nothing, -1 if it
+ * did not look), and then one result per operation.
  */
 const SOURCE = String.raw`
-local call, format, match, sub = redis.call, string.format, string.match, string.sub
-local meta, process, channels = KEYS[1], ARGV[2], ARGV[3]
+local KEYS, ARGV, call, sub = KEYS, ARGV, redis.call, string.sub
+local meta, results, first = KEYS[1], { -1 }, 2
 if not meta then return 0 end
-local knownBorn, knownLongest, leaseText, server = match(ARGV[1], '(%d+) (%d+) (%d+) (%S+)')
+
+-- Freeing a lock that nobody waits for needs neither the time nor the meta hash.
+while KEYS[first] and sub(ARGV[first], 1, 1) == 'd' and redis.pcall('HDEL', KEYS[first], '=' .. sub(ARGV[first], 2)) == 1 do
+  results[first], first = 1, first + 1
+end
+if first > 2 and not KEYS[first] then return results end
+
+local format, match = string.format, string.match
+local knownBorn, knownLongest, leaseText, server, process, channels =
+  match(ARGV[1], '^(%d+) (%d+) (%d+) (%S+) ([^\n]*)\n(.*)')
 local lease = tonumber(leaseText)
 
 -- Redis lets a script that has begun to write go on when memory is full, so a full server still renews and frees.
 call('HDEL', meta, '-')
 
+-- Numbers become text by joining digits where they can, as formatting a double costs more than a command.
 local time = call('TIME')
-local micros = time[1] * 1000000 + time[2]
-local now = math.floor(micros / 1000)
-local nowText = format('%.0f', now)
+local microsText = time[1] .. sub('00000' .. time[2], -6)
+local nowText = sub(microsText, 1, -4)
+local micros, now = tonumber(microsText), tonumber(nowText)
 
 local stored = call('HMGET', meta, 'token', 'born', 'server', 'quiet', 'longest', 'horizon')
 local token, born, quiet = tonumber(stored[1] or 0), stored[2], tonumber(stored[4] or 0)
@@ -41,7 +51,7 @@ end
 local named = #server > 1
 local promoted = server == '!' or (named and stored[3] and stored[3] ~= server)
 if promoted or not born then
-  born = format('%.0f', micros)
+  born = microsText
   call('HSET', meta, 'born', born)
 end
 if named and stored[3] ~= server then call('HSET', meta, 'server', server) end
@@ -57,21 +67,23 @@ end
 -- The clock keeps tokens rising if the data is lost, and the counter does if the clock goes back.
 local function nextToken()
   token = math.max(token + 1, micros)
-  lastToken = format('%.0f', token)
+  lastToken = token == micros and microsText or format('%.0f', token)
   return lastToken
 end
 
-local queue
+local queue, soleRecord
 local function loadQueue()
 ${QUEUE_LUA}
 end
 
 -- A claim that has its key to itself is one field, and the key's expiry is its lease.
 local function run(key, operation)
-  local code, id, request, tryOnly, label = match(operation, '^(.)(%S+) ?(%S*) ?(.?)(.*)$')
+  local code, id, request, tryOnly, label = match(operation, '^(.)([^ ]+) ?([^ ]*) ?(.?)(.*)')
   if code == 'e' then
     if quiet == 0 and call('EXISTS', key) == 0 then
-      call('HSET', key, '=' .. id, request .. ' ' .. nextToken() .. ' ' .. nowText .. ' ' .. process .. label)
+      -- Tokens rise within a key, so grants of different free keys can share one.
+      soleRecord = soleRecord or ' ' .. nextToken() .. ' ' .. nowText .. ' ' .. process
+      call('HSET', key, '=' .. id, request .. soleRecord .. label)
       call('PEXPIRE', key, leaseText)
       return lastToken
     end
@@ -80,14 +92,15 @@ local function run(key, operation)
   elseif code == 'r' and request == 'sole' and call('HEXISTS', key, '=' .. id) == 1 then
     return call('PEXPIRE', key, leaseText)
   end
-  queue = queue or loadQueue()
+  -- What follows may take tokens, or evict a holder that has the shared one.
+  queue, soleRecord = queue or loadQueue(), nil
   return queue(key, code, id, request, tryOnly, label)
 end
 
-local results = { (born ~= knownBorn or longest ~= knownLongest) and born .. ' ' .. longest or 0 }
-for i = 2, #KEYS do
+results[1] = (born ~= knownBorn or longest ~= knownLongest) and born .. ' ' .. longest or 0
+for i = first, #KEYS do
   -- One key that holds somebody else's data must not stop the renewal of the others.
-  local ok, result = pcall(run, KEYS[i], ARGV[i + 2])
+  local ok, result = pcall(run, KEYS[i], ARGV[i])
   if not ok then
     result = '!' .. tostring(type(result) == 'table' and result.err or result)
     -- A key cannot be made again while its slot moves. That is no fault of the key, so the whole call is to be repeated.

@@ -14,7 +14,7 @@ export interface Operation {
 export interface ShardSettings {
   readonly router: Router;
   readonly leaseMs: number;
-  /** The script's second and third arguments. */
+  /** The end of the script's header: who we are, and how the names of channels start. */
   readonly process: string;
   readonly channels: string;
 }
@@ -30,8 +30,11 @@ export interface ShardListener {
   onAnswer(): void;
 }
 
-/** Keeps one script short enough not to hold up the server. */
-const MOST_OPERATIONS = 256;
+/** With a burst in several calls, the server works on one while we handle the answer to another. */
+const MOST_OPERATIONS = 32;
+
+/** The script's news when it only freed locks. */
+const DID_NOT_LOOK = -1;
 
 const LONGEST_RETRY_MS = 250;
 
@@ -118,7 +121,8 @@ export class Shard implements LinkWatcher {
 
   private writeHeader({ facts }: Link): void {
     const server = facts.named ? facts.identity : this.suspectsPromotion ? '!' : '?';
-    this.header = `${this.born} ${this.longestLease} ${this.settings.leaseMs} ${server}`;
+    const { leaseMs, process, channels } = this.settings;
+    this.header = `${this.born} ${this.longestLease} ${leaseMs} ${server} ${process}\n${channels}`;
   }
 
   private run(operations: readonly Operation[]): void {
@@ -126,12 +130,8 @@ export class Shard implements LinkWatcher {
     if (!link) return;
     const args = [String(operations.length + 1), this.metaKey];
     for (const { key } of operations) args.push(key);
-    args.push(this.header, this.settings.process, this.settings.channels);
+    args.push(this.header);
     for (const { text } of operations) args.push(text);
-    if (this.suspectsPromotion) {
-      this.suspectsPromotion = false;
-      this.writeHeader(link);
-    }
     // Read before sending: the store starts the lease at some later moment, so we always give up before it does.
     const sentAtMonoMs = performance.now();
     link.run(args).then(
@@ -147,16 +147,22 @@ export class Shard implements LinkWatcher {
     );
   }
 
+  private learn(link: Link, news: Result | undefined): void {
+    this.mayHaveLost = false;
+    this.answered = true;
+    if (typeof news !== 'string') return;
+    [this.born = '0', this.longestLease = '0'] = news.split(' ');
+    // A suspected fail-over always brings news, so the server has now been told.
+    this.suspectsPromotion = false;
+    this.writeHeader(link);
+  }
+
   private receive(link: Link, operations: readonly Operation[], results: Result[], sentAtMonoMs: number): void {
     const [news] = results;
     const bornBefore = this.born;
     this.failures = 0;
-    this.mayHaveLost = false;
-    this.answered = true;
-    if (typeof news === 'string') {
-      [this.born = '0', this.longestLease = '0'] = news.split(' ');
-      this.writeHeader(link);
-    }
+    if (news !== DID_NOT_LOOK) this.learn(link, news);
+    else if (!this.answered) this.run([]);
     this.listener.onAnswer();
     operations.forEach((operation, index) => operation.done(results[index + 1] ?? 0, sentAtMonoMs));
     if (bornBefore !== '0' && bornBefore !== this.born) this.listener.onRebirth();
