@@ -2,7 +2,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Redis } from 'ioredis';
 import type { LockService } from 'nestjs-distributed-lock';
-import { until } from '../test/support/index.js';
 import { openService } from './contenders.js';
 
 /** One figure at a small and at a large size. */
@@ -18,15 +17,12 @@ function heapBytes(): number {
   return process.memoryUsage().heapUsed;
 }
 
-async function queued(locks: LockService, key: string, count: number): Promise<void> {
-  await until(async () => (await locks.inspect(key)).waiters.length === count);
-}
-
 async function handOff(locks: LockService, count: number): Promise<{ micros: number; bytes: number }> {
   const lock = await locks.acquire('hand-off');
   const heapBefore = heapBytes();
   const calls = Array.from({ length: count }, () => locks.withLock('hand-off', nothing));
-  await queued(locks, 'hand-off', count);
+  // It travels behind the claims, so they are all queued once it is answered.
+  await locks.ping();
   const bytes = (heapBytes() - heapBefore) / count;
   // Only the first hand-offs count, while the queue is still about as long as its size says.
   const timed = 500;
@@ -38,11 +34,18 @@ async function handOff(locks: LockService, count: number): Promise<{ micros: num
   return { micros, bytes };
 }
 
+async function batchedBytes(count: number): Promise<number> {
+  const locks = await openService(address);
+  const { bytes } = await handOff(locks, count);
+  await locks.close();
+  return bytes;
+}
+
 async function cancellationMicros(locks: LockService, count: number): Promise<number> {
   const held = await locks.acquire('cancel');
   const cancels = Array.from({ length: count }, () => new AbortController());
   const calls = cancels.map(({ signal }) => locks.withLock('cancel', nothing, { signal }).catch(nothing));
-  await queued(locks, 'cancel', count);
+  await locks.ping();
   const middle = cancels.slice(count / 2 - 250, count / 2 + 250);
   const startedAtMs = performance.now();
   for (const cancel of middle) cancel.abort('cancelled');
@@ -95,6 +98,7 @@ async function main(): Promise<void> {
     ['Hand-off, µs, with 1,000 and 10,000 waiters', few.micros, many.micros],
     ['Cancellation, µs, the same', await cancellationMicros(locks, small), await cancellationMicros(locks, large)],
     ['Heap per waiter, bytes, the same', few.bytes, many.bytes],
+    ['Heap per waiter in a batch, bytes, the same', await batchedBytes(small), await batchedBytes(large)],
     [
       'Renewal, µs of CPU per key, with 1,000 and 10,000 held',
       await renewalMicros(redis, small),

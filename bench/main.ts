@@ -97,13 +97,12 @@ async function main(): Promise<void> {
   const growth: GrowthRow[][] = [];
   while (chosen.includes('growth') && growth.length < rounds) growth.push(await runGrowth());
 
+  if (values.only) return console.log(await format(allFigures(outcomes, growth), { parser: 'markdown' }));
   const parts = {
     summary: `${describeSetting(rounds)}\n\n${summary(outcomes)}`,
     figures: allFigures(outcomes, growth),
   };
-  console.log(
-    await format(values.only ? parts.figures : `${parts.figures}\n\n${parts.summary}`, { parser: 'markdown' }),
-  );
+  console.log(await format(`${parts.figures}\n\n${parts.summary}`, { parser: 'markdown' }));
   if (!values.write) return;
   await writePage(parts);
   const charted = outcomes.filter(({ scenario }) => CHARTED.includes(scenario.name));

@@ -91,7 +91,7 @@ async function readCounter({ section, counterFile, key }: Job, store: Store): Pr
 
 /** Runs one contender once, in processes of its own and on a key of its own. */
 export async function measure(scenario: Scenario, contender: string, store: Store, scratch: string): Promise<Sample> {
-  const { warmUpMs = 1000, measureMs = 2000 } = scenario;
+  const { warmUpMs = 3000, measureMs = 2000 } = scenario;
   const load = contender === NO_LOCK ? { ...scenario.load, processes: 1, callers: 1 } : scenario.load;
   const key = `bench-${randomUUID().slice(0, 8)}`;
   const job: Job = { ...load, index: 0, contender, address: store.address, key, counterFile: join(scratch, key) };

@@ -46,7 +46,9 @@ function goalRow(outcome: Outcome): string[][] {
     ];
   }
   const figureOf = (name: string): number => medianOf(outcome, name, goal.of);
-  const rival = goal.rivals.reduce((best, name) => (figureOf(name) > figureOf(best) ? name : best));
+  const rival = goal.rivals
+    .filter((name) => outcome.samples.has(name))
+    .reduce((best, name) => (figureOf(name) > figureOf(best) ? name : best));
   const ratio = ours / figureOf(rival);
   const verdict =
     goal.atLeast === undefined ? ['', ''] : [`≥ ${goal.atLeast}×`, ratio >= goal.atLeast ? 'met' : '**missed**'];

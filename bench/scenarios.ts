@@ -32,7 +32,7 @@ const hot: Load = { processes: 4, callers: 16, section: 'get-set' };
 const faster = (atLeast?: number, rivals = renewing): Goal => ({ of: 'sectionsPerSecond', rivals, atLeast });
 
 /** Java needs this long to compile its hot paths. */
-const JAVA = { warmUpMs: 10_000, measureMs: 3000 };
+const JAVA = { warmUpMs: 8000, measureMs: 3000 };
 
 export const SCENARIOS: readonly Scenario[] = [
   {
@@ -125,7 +125,7 @@ export const SCENARIOS: readonly Scenario[] = [
     title: 'One key, 4 × 16, 1 ms of delay each way',
     store: 'redis over a slow link',
     load: hot,
-    contenders: [...everyone, NO_LOCK],
+    contenders: [OURS, 'redis-semaphore', 'redis-semaphore, 1 ms', 'redlock, 1 ms', 'redlock-universal, 1 ms', NO_LOCK],
     goal: faster(),
   },
   {
