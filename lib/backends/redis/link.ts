@@ -100,7 +100,11 @@ export class Link {
     if (this.failure) return this.failure;
     const failure = (this.failure = redact(thrown));
     clearInterval(this.watchdog);
-    for (const client of this.clients) client.disconnect();
+    for (const client of this.clients) {
+      // A TLS socket that is ended in its handshake raises more errors than ioredis listens for, and would end the process.
+      (client.stream as Redis['stream'] | undefined)?.on('error', () => undefined);
+      client.disconnect();
+    }
     for (const watcher of [...this.watchers]) watcher.onLinkDown(failure);
     return failure;
   }
