@@ -34,6 +34,26 @@ describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
     expect(other.warnings).toContainEqual(expect.stringContaining('may have lost locks'));
   });
 
+  it('starts the quiet period without INFO, even if all it has to send is a release and it hears no answer', async () => {
+    await using first = await startRedis();
+    await addDocumentedUser(first, '-info');
+    const user = (await command(first, 'ACL', 'LIST')).find((line: string) => line.startsWith('user locks'));
+    await using server = await startRedis({ args: `--${user}`.split(' ') });
+    await using proxy = await startProxy(server.url.replace('//', '//locks:secret@'));
+    await using app = await fair(proxy.url, { lease: '5m' });
+    const lock = await app.acquire('k');
+    await command(server, 'SAVE');
+    proxy.cut();
+    await lock.release();
+    await server.restart();
+    proxy.onRequest = (chunk) => void (chunk.includes('redis.call') && proxy.dropReplies());
+    await proxy.heal();
+
+    await until(async () => (await command(server, 'KEYS', '*l:k')).length === 0);
+    const [meta] = await command(server, 'KEYS', '*meta');
+    expect(await command(server, 'HEXISTS', meta, 'quiet')).toBe(1);
+  });
+
   it('tells a holder as soon as it reconnects to a server that lost its data', async () => {
     await using server = await startRedis();
     await using app = await fair(server.url, { lease: '5m' });

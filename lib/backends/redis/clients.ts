@@ -31,6 +31,7 @@ function isOptions(source: unknown): source is RedisOptions {
   return ADDRESS_OPTIONS.some((name) => Boolean((source as RedisOptions)[name]));
 }
 
+/** Whether the application's client is a Cluster. */
 export function isCluster(template: Template): template is Cluster {
   return template.isCluster;
 }

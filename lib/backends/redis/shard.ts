@@ -54,8 +54,8 @@ export class Shard implements LinkWatcher {
   /** Set from a failure that may have been a fail-over or a restart, until the next answer. */
   private mayHaveLost = false;
   private lastLink: Link | undefined;
-  /** Set where only the client can suspect a fail-over, until the server has been told. */
-  private suspectsPromotion = false;
+  /** How many of the calls that went out on connecting are still unanswered. */
+  private onTrial = 0;
   private retry: NodeJS.Timeout | undefined;
   private closed = false;
 
@@ -112,15 +112,16 @@ export class Shard implements LinkWatcher {
     link.watchers.add(this);
     this.mayHaveLost ||= link !== this.lastLink && link.forgotScript && this.born !== '0';
     this.lastLink = link;
-    this.suspectsPromotion = this.mayHaveLost && !link.facts.named;
+    // A call that only frees locks does not look at the server, and would use up the sign of an empty script cache.
+    this.writeHeader(link, this.mayHaveLost);
+    this.run([]);
     this.writeHeader(link);
     this.listener.onReady();
-    // Any call shows what the server has been through. An empty one beside a failing one would reset the back-off.
-    if (this.operations.length === 0) this.run([]);
+    this.onTrial = 1 + Math.ceil(this.operations.length / MOST_OPERATIONS);
   }
 
-  private writeHeader({ facts }: Link): void {
-    const server = facts.named ? facts.identity : this.suspectsPromotion ? '!' : '?';
+  private writeHeader({ facts }: Link, suspectsPromotion = false): void {
+    const server = facts.named ? facts.identity : suspectsPromotion ? '!' : '?';
     const { leaseMs, process, channels } = this.settings;
     this.header = `${this.born} ${this.longestLease} ${leaseMs} ${server} ${process}\n${channels}`;
   }
@@ -152,18 +153,16 @@ export class Shard implements LinkWatcher {
     this.answered = true;
     if (typeof news !== 'string') return;
     [this.born = '0', this.longestLease = '0'] = news.split(' ');
-    // A suspected fail-over always brings news, so the server has now been told.
-    this.suspectsPromotion = false;
     this.writeHeader(link);
   }
 
   private receive(link: Link, operations: readonly Operation[], results: Result[], sentAtMonoMs: number): void {
     const [news] = results;
     const bornBefore = this.born;
-    this.failures = 0;
+    // A call that works beside one that keeps failing must not reset the back-off.
+    if (this.onTrial > 0 && --this.onTrial === 0) this.failures = 0;
     if (news !== DID_NOT_LOOK) this.learn(link, news);
-    else if (!this.answered) this.run([]);
-    this.listener.onAnswer();
+    if (this.onTrial === 0) this.listener.onAnswer();
     operations.forEach((operation, index) => operation.done(results[index + 1] ?? 0, sentAtMonoMs));
     if (bornBefore !== '0' && bornBefore !== this.born) this.listener.onRebirth();
   }
