@@ -115,7 +115,7 @@ export class Ledger {
     }
   }
 
-  /** A round failed, and may or may not have run. With a `refusal`, claims that are not yet stored fail. */
+  /** A round failed, and may or may not have run. With a `refusal`, the claims that it was to store fail. */
   fail(round: Round, refusal: Error | undefined): void {
     for (const own of round.enqueued) own.inDoubt = true;
     this.chores.doubt(round);
@@ -123,7 +123,8 @@ export class Ledger {
     for (const own of this.stored) this.unrenewed.add(own);
     for (const queue of this.awaited) queue.pollAtOnce();
     if (!refusal) return;
-    for (const own of [...this.unsent]) {
+    // A claim that came while the round was under way gets a try of its own, as the cause may have been mended since.
+    for (const own of round.enqueued.filter((sent) => this.unsent.has(sent))) {
       this.end(own);
       own.claim.fail(refusal);
     }
