@@ -30,9 +30,11 @@ export interface Recipe {
   readonly permits?: unknown;
 }
 
-/** The option names of `withLock`, of `acquire` and of `inspect`. */
+/** The option names of `withLock`. */
 export const LOCK_OPTION_NAMES = [...LIMIT_NAMES, 'signal', 'backend', 'label', 'template'];
+/** The option names of `acquire`. */
 export const ACQUIRE_OPTION_NAMES = [...LOCK_OPTION_NAMES, 'mode', 'permits'];
+/** The option names of `inspect`. */
 export const INSPECT_OPTION_NAMES = [...ACQUIRE_OPTION_NAMES, 'semaphore'];
 
 const MAX_LABEL_BYTES = 256;

@@ -3,7 +3,7 @@ import type { ClaimInfo } from './backend.js';
 import { Batch } from './batch.js';
 import type { Call } from './call.js';
 import type { Entry } from './entry.js';
-import { quote } from './errors.js';
+import { quote, toError } from './errors.js';
 import type { Lane } from './lane.js';
 import type { Scope } from './scope.js';
 import { timeoutError } from './timeout-error.js';
@@ -66,7 +66,12 @@ export class Waiter implements Abortable {
     // Waking by a promise lets the caller go on in its own async context, and not in the releaser's.
     return new Promise((resolve) => {
       this.wake = resolve;
-      queue.submit(this);
+      try {
+        queue.submit(this);
+      } catch (error) {
+        // A back end of the user's own may throw. The wait must end all the same, and give back its earlier keys.
+        this.abort(this.call.connection.unreachable(`lock ${quote(key)}`, toError(error), key));
+      }
     });
   }
 

@@ -1,6 +1,7 @@
 import { Logger } from '@nestjs/common';
-import { type Claim, LockLostError, LockService, type LockStore } from 'nestjs-distributed-lock';
+import { type Claim, LockBackendError, LockLostError, LockService, type LockStore } from 'nestjs-distributed-lock';
 import { afterEach, beforeEach, describe, expect, it, onTestFinished, vi } from 'vitest';
+import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { Pending } from '../../lib/conformance/tools.js';
 
 Logger.overrideLogger(false);
@@ -49,5 +50,21 @@ describe('a lease that the store shortens', () => {
     expect(signal.aborted).toBe(false);
     await vi.advanceTimersByTimeAsync(2);
     expect(signal.reason).toBeInstanceOf(LockLostError);
+  });
+});
+
+describe('a store whose enqueue throws', () => {
+  it('fails the call, and gives its earlier keys back', async () => {
+    const backend = memoryBackend();
+    const locks = new LockService({ backend });
+    const store = locks.storeOf();
+    const enqueue = store.enqueue.bind(store);
+    store.enqueue = (claim) => {
+      if (claim.key === 'b') throw new Error('broken');
+      enqueue(claim);
+    };
+    await expect(locks.acquire(['a', 'b'])).rejects.toBeInstanceOf(LockBackendError);
+    expect(backend.size).toBe(0);
+    await locks.close();
   });
 });
