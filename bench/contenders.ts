@@ -96,17 +96,19 @@ function verrou(options?: object): Factory {
 }
 
 /** The least that a Redis lock can do: no waiting, no renewal, no token. */
-const floor: Factory = async (address) => {
-  const client = new Redis(address);
-  const lua = "if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('DEL', KEYS[1]) end return 0";
-  const sha = (await client.script('LOAD', lua)) as string;
-  return async (key, work) => {
-    const owner = randomUUID();
-    if ((await client.set(key, owner, 'PX', 10_000, 'NX')) === null) throw new Error('busy');
-    await work();
-    await client.evalsha(sha, 1, key, owner);
+const floor =
+  (enableAutoPipelining: boolean): Factory =>
+  async (address) => {
+    const client = new Redis(address, { enableAutoPipelining });
+    const lua = "if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('DEL', KEYS[1]) end return 0";
+    const sha = (await client.script('LOAD', lua)) as string;
+    return async (key, work) => {
+      const owner = randomUUID();
+      if ((await client.set(key, owner, 'PX', 10_000, 'NX')) === null) throw new Error('busy');
+      await work();
+      await client.evalsha(sha, 1, key, owner);
+    };
   };
-};
 
 const PATIENT = 1_000_000;
 
@@ -128,6 +130,8 @@ export const PEERS: Readonly<Record<string, Factory>> = {
 
 export const OURS = 'ours';
 export const FLOOR = 'bare SET NX and delete';
+export const PIPELINED_FLOOR = 'the same, auto-pipelined';
+export const UNBATCHED = 'ours, batchWindow 0';
 export const NO_LOCK = 'one caller, no lock';
 export const CURATOR = 'Curator';
 
@@ -136,10 +140,11 @@ const exclusive = (locks: Core.LockService): WithLock => locks.withLock.bind(loc
 /** Everything that a Node worker can run. */
 export const CONTENDERS: Readonly<Record<string, Factory>> = {
   [OURS]: ours(exclusive),
-  'ours, batchWindow 0': ours(exclusive, { batchWindow: 0 }),
+  [UNBATCHED]: ours(exclusive, { batchWindow: 0 }),
   'ours, read lock': ours((locks) => locks.withReadLock.bind(locks)),
   'ours, 3 permits': ours((locks) => (key, work) => locks.withSemaphore(key, 3, work)),
-  [FLOOR]: floor,
+  [FLOOR]: floor(false),
+  [PIPELINED_FLOOR]: floor(true),
   [NO_LOCK]: async () => (_key, work) => work(),
   ...PEERS,
 };

@@ -108,7 +108,8 @@ export async function measure(scenario: Scenario, contender: string, store: Stor
     ]);
     const total = (name: keyof Tally): number => tallies.reduce((sum, tally) => sum + tally[name], 0);
     const sectionsPerSecond = (total('sections') * 1000) / measureMs;
-    const counter = await readCounter(job, store);
+    // A lone caller could not lose an update.
+    const counter = load.processes > 1 ? await readCounter(job, store) : undefined;
     return {
       sectionsPerSecond,
       changesPerSecond: (total('holderChanges') * 1000) / measureMs,

@@ -1,7 +1,7 @@
 import { OURS } from './contenders.js';
 import type { GrowthRow } from './growth.js';
 import type { Sample } from './measure.js';
-import type { Scenario } from './scenarios.js';
+import type { Goal, Scenario } from './scenarios.js';
 
 /** The samples of one scenario, by contender. */
 export interface Outcome {
@@ -36,9 +36,17 @@ function table(head: readonly string[], rows: readonly (readonly string[])[]): s
   return [head, head.map(() => '---'), ...rows].map((cells) => `| ${cells.join(' | ')} |`).join('\n');
 }
 
-function goalRow(outcome: Outcome): string[][] {
+function goalRows(outcome: Outcome): string[][] {
   const { goal, title } = outcome.scenario;
-  if (!goal) return [];
+  if (goal?.of !== 'changesPerSecond') return goal ? goalRow(outcome, title, goal) : [];
+  // A fair lock changes holder more often by its nature, so the price of that stands beside it.
+  return [
+    ...goalRow(outcome, `${title}, changes of holder`, goal),
+    ...goalRow(outcome, `${title}, sections`, { of: 'sectionsPerSecond', rivals: goal.rivals }),
+  ];
+}
+
+function goalRow(outcome: Outcome, title: string, goal: Goal): string[][] {
   const ours = medianOf(outcome, OURS, goal.of);
   if ('atMost' in goal) {
     return [
@@ -80,8 +88,8 @@ export function summary(outcomes: readonly Outcome[]): string {
     .flatMap((run) => run.lostUpdates ?? []);
   const lost = checked.reduce((sum, count) => sum + Math.abs(count), 0);
   return [
-    table(['Work', 'Ours', 'Compared with', 'Ratio', 'Goal', ''], outcomes.flatMap(goalRow)),
-    `Lost updates in the ${checked.length} runs that keep a counter: ${lost}.`,
+    table(['Work', 'Ours', 'Compared with', 'Ratio', 'Goal', ''], outcomes.flatMap(goalRows)),
+    `Lost updates in the ${checked.length} runs in which processes share a counter: ${lost}.`,
   ].join('\n\n');
 }
 

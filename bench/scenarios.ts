@@ -1,4 +1,4 @@
-import { CURATOR, FLOOR, NO_LOCK, OURS, PEERS, RENEWING_PEERS } from './contenders.js';
+import { CURATOR, FLOOR, NO_LOCK, OURS, PEERS, PIPELINED_FLOOR, RENEWING_PEERS, UNBATCHED } from './contenders.js';
 import type { Load } from './job.js';
 import type { StoreName } from './stores.js';
 
@@ -40,7 +40,7 @@ export const SCENARIOS: readonly Scenario[] = [
     title: 'One key, 4 processes × 16 callers',
     store: 'redis',
     load: hot,
-    contenders: [...everyone, 'ours, batchWindow 0'],
+    contenders: [...everyone, UNBATCHED],
     goal: faster(2),
   },
   {
@@ -69,7 +69,7 @@ export const SCENARIOS: readonly Scenario[] = [
   },
   {
     name: 'few',
-    title: 'One key, 4 × 1, changes of holder',
+    title: 'One key, 4 × 1',
     store: 'redis',
     load: { ...hot, callers: 1 },
     contenders: everyone,
@@ -88,7 +88,7 @@ export const SCENARIOS: readonly Scenario[] = [
     title: 'Uncontended, 64 callers on 64 keys',
     store: 'redis',
     load: { processes: 1, callers: 64, section: 'empty', ownKeys: true },
-    contenders: uncontended,
+    contenders: [OURS, FLOOR, PIPELINED_FLOOR, ...uncontended.slice(2)],
     goal: faster(1, [FLOOR]),
   },
   {
@@ -107,7 +107,7 @@ export const SCENARIOS: readonly Scenario[] = [
     title: 'ZooKeeper, one key, 4 × 16',
     store: 'zookeeper',
     load: { ...hot, section: 'file' },
-    contenders: [OURS, CURATOR],
+    contenders: [OURS, CURATOR, UNBATCHED],
     goal: faster(15, [CURATOR]),
     ...JAVA,
   },
@@ -140,7 +140,7 @@ export const SCENARIOS: readonly Scenario[] = [
     title: 'PostgreSQL, one key, 4 × 16',
     store: 'postgres',
     load: { ...hot, section: 'file' },
-    contenders: [OURS, 'ours, batchWindow 0'],
+    contenders: [OURS, UNBATCHED],
   },
   {
     name: 'postgres-alone',

@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import { openSync, readSync, writeSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Redis } from 'ioredis';
-import { CONTENDERS, type WithLock } from './contenders.js';
+import { CONTENDERS, OURS, type WithLock } from './contenders.js';
 import { sharedNowMs, type Job, type Tally, type Window } from './job.js';
 
 /** Does the work, and says whether another caller did it last. */
@@ -72,7 +72,9 @@ class Run {
       caller.askedAtMs ??= now;
       try {
         await this.withLock(key, work);
-      } catch {
+      } catch (error) {
+        // A peer throws when it runs out of retries. Ours has no reason to, so that ends the run.
+        if (job.contender.startsWith(OURS)) throw error;
         continue;
       }
       if (job.pauseMs) await sleep(job.pauseMs);
