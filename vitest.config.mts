@@ -16,8 +16,8 @@ export default defineConfig({
     reporters: ['default', './test/support/skip-reporter.ts'],
     testTimeout: 60_000,
     hookTimeout: 90_000,
-    // Most tests wait for a lease, so two cores carry four files. Many more would make renewals late.
-    maxWorkers: 4,
+    // Most tests wait for a lease, so two cores carry three files. Many more would make renewals late.
+    maxWorkers: 3,
     maxConcurrency: 16,
   },
 });

@@ -37,7 +37,6 @@ export class GuardedMethod {
   constructor(
     private readonly prototype: object,
     private readonly key: string | symbol,
-    original: Method,
   ) {
     const returnType = Reflect.getOwnMetadata('design:returntype', prototype, key) as Method | undefined;
     if (SYNCHRONOUS_TYPES.includes(returnType)) {
@@ -160,7 +159,7 @@ export function guardDecorator(
         requestInjection(target);
       }
       const current = descriptor.value as Method;
-      const method = methods.get(key) ?? new GuardedMethod(target, key, current);
+      const method = methods.get(key) ?? new GuardedMethod(target, key);
       methods.set(key, method);
       // Changed in place, since applyDecorators ignores what a decorator returns.
       descriptor.value = method.add(createGuard(method.info), current);

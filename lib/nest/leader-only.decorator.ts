@@ -15,6 +15,7 @@ export type LeaderOnlyOptions = Pick<ElectOptions, 'backend' | 'label'>;
  * gives `undefined`. Methods that share a name run on the same instance.
  */
 export function LeaderOnly(name?: string, options?: LeaderOnlyOptions): LockDecorator;
+/** The same, in the election `Class.method`. */
 export function LeaderOnly(options: LeaderOnlyOptions): LockDecorator;
 export function LeaderOnly(...given: unknown[]): LockDecorator {
   const [givenName, ownOptions] = splitArguments(given);

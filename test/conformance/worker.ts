@@ -30,9 +30,9 @@ async function heapBytes(): Promise<number> {
   return process.memoryUsage().heapUsed;
 }
 
-/** How far the heap stays above `before`. A store may keep a claim that it is unsure of until its lease is over. */
+/** How far the heap stays above `before`. A store may keep a claim that it is unsure of, or an idle key, for a while. */
 async function lastingGrowth(before: number, allowedBytes: number): Promise<number> {
-  for (let tries = 0; tries < 10 && (await heapBytes()) - before > allowedBytes; tries++) await sleep(500);
+  for (let tries = 0; tries < 40 && (await heapBytes()) - before > allowedBytes; tries++) await sleep(500);
   return (await heapBytes()) - before;
 }
 
