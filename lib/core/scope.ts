@@ -6,12 +6,26 @@ import type { Lock } from './lock.js';
  * The locks that a call chain has entered, innermost first. Some may have been released since. It is a linked list so
  * that nested calls share it, and a deep recursion takes linear memory.
  */
-export type Scope = { readonly lock: HeldLock; outer: Scope } | undefined;
+export type Scope = Link | undefined;
+
+/** One call's stay inside a lock. Calls that share a handle, as a leader's do, each have their own. */
+interface Link {
+  readonly lock: HeldLock;
+  outer: Scope;
+  /** The call that made this one. Unlike `outer`, it may be inside the same lock. */
+  caller: Scope;
+  running: boolean;
+}
 
 const storage = new AsyncLocalStorage<Scope>();
 
 function skipReleased(scope: Scope): Scope {
   while (scope && !scope.lock.open) scope = scope.outer;
+  return scope;
+}
+
+function skipReturned(scope: Scope): Scope {
+  while (scope && !scope.running) scope = scope.caller;
   return scope;
 }
 
@@ -36,15 +50,39 @@ export function locksIn(scope: Scope): HeldLock[] {
   return locks;
 }
 
+/** The locked calls of the chain that have not returned, innermost first. */
+export function callsIn(scope: Scope): Scope[] {
+  const calls: Scope[] = [];
+  for (let link = skipReturned(scope); link; link = skipReturned(link.caller)) calls.push(link);
+  return calls;
+}
+
 /** Runs `fn` with `lock` as the chain's innermost lock. */
-export function runInside<T>(lock: HeldLock, fn: (lock: Lock) => T): T {
-  let outer = skipReleased(currentScope());
+export function runInside<T>(lock: HeldLock, fn: (lock: Lock) => T): Promise<Awaited<T>> {
+  const scope = currentScope();
+  let outer = skipReleased(scope);
   // It appears only once, since a leader's method may schedule its own next run for as long as the term lasts.
   if (outer && locksIn(outer).includes(lock)) {
     const others = locksIn(outer).filter((other) => other !== lock);
-    outer = others.reduceRight<Scope>((rest, other) => ({ lock: other, outer: rest }), undefined);
+    outer = others.reduceRight<Scope>(
+      (rest, other) => ({ lock: other, outer: rest, caller: undefined, running: false }),
+      undefined,
+    );
   }
-  return storage.run({ lock, outer }, fn, lock);
+  const link: Link = { lock, outer, caller: skipReturned(scope), running: true };
+  const end = (): void => {
+    link.running = false;
+    // Or a method that starts its own next run before it returns would chain all of its runs.
+    link.caller = skipReturned(link.caller);
+  };
+  try {
+    const outcome = Promise.resolve(storage.run(link, fn, lock));
+    outcome.then(end, end);
+    return outcome;
+  } catch (error) {
+    end();
+    throw error;
+  }
 }
 
 /** The innermost lock of the running call, or `undefined` if it holds none. */

@@ -1,19 +1,21 @@
+import 'reflect-metadata';
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import { Logger } from '@nestjs/common';
-import { LockLostError, LockUsageError } from 'nestjs-distributed-lock';
+import { LeaderOnly, LockLostError, LockUsageError } from 'nestjs-distributed-lock';
 import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { fencedTransaction } from 'nestjs-distributed-lock/typeorm';
 import type { EntityManager } from 'typeorm';
 import { describe, expect, it } from 'vitest';
 import { lacks, until } from '../support/index.js';
 import { Account, balanceOf, DATABASES, type DatabaseName, deposit, failureOf, gate } from './scene.js';
-import { SERVERS, startScene } from './scene.js';
+import { LEASE_MS, SERVERS, startScene } from './scene.js';
 
 Logger.overrideLogger(false);
 
-async function startBank(name: DatabaseName) {
+async function startBank(name: DatabaseName, lease = 45_000) {
   const scene = await startScene(name);
   const bank = await scene.openBank();
-  const locks = scene.start(bank, { backend: memoryBackend(), lease: '45s' });
+  const locks = scene.start(bank, { backend: memoryBackend(), lease });
   await locks.withLock('a', () => fencedTransaction(bank, () => undefined));
   const balances = async () => [await balanceOf(bank), await balanceOf(bank, 2)];
   /** Calls `listener` once, when the next COMMIT has run and TypeORM does not know yet. */
@@ -160,6 +162,112 @@ for (const { name, needs } of DATABASES) {
       await locks.withLock('a', () => fencedTransaction(bank, (tx) => deposit(tx, 10)));
 
       expect(await app.balances()).toEqual([10, 0]);
+    });
+  });
+}
+
+class Jobs {
+  @LeaderOnly('jobs') async run<T>(work: () => T) {
+    return await work();
+  }
+}
+
+for (const { name, needs } of DATABASES) {
+  describe.skipIf(lacks(...needs)).concurrent(`calls that share a handle on ${name}`, () => {
+    type Bank = Awaited<ReturnType<typeof startBank>>;
+    type Enter = (work: () => Promise<unknown>) => Promise<unknown>;
+
+    /** One call fences its own transaction and undoes it. Meanwhile another commits. */
+    async function overlap({ bank, balances }: Bank, enter: Enter, fence = fencedTransaction, lastsMs = 0) {
+      const [fenced, asked] = [gate(), gate()];
+      const undone = failureOf(
+        enter(() =>
+          bank.transaction(async (tx) => {
+            await fence(tx, () => deposit(tx, 1));
+            fenced.open();
+            await asked.opened;
+            await sleep(lastsMs);
+            // Behind the other call's statements, if that call has joined.
+            for (let i = 0; i < 10; i++) await balanceOf(tx);
+            await undo();
+          }),
+        ),
+      );
+      await fenced.opened;
+
+      await enter(() => (asked.open(), fence(bank, (tx) => deposit(tx, 10))));
+
+      expect(await undone).toMatchObject({ message: 'undo' });
+      expect(await balances()).toEqual([10, 0]);
+    }
+
+    it('keeps overlapping @LeaderOnly calls apart, for longer than a lease too', async () => {
+      await using app = await startBank(name, LEASE_MS);
+      const jobs = app.locks.attach(new Jobs());
+      await overlap(app, (work) => jobs.run(work), undefined, 1.2 * LEASE_MS);
+    });
+
+    it('keeps apart the @LeaderOnly calls that an earlier one has left behind', async () => {
+      await using app = await startBank(name);
+      const jobs = app.locks.attach(new Jobs());
+      const left = await jobs.run(() => ({ done: nextTurn().then(() => overlap(app, (work) => jobs.run(work))) }));
+      await left.done;
+    });
+
+    it('keeps apart the @LeaderOnly calls that a running one makes side by side', async () => {
+      await using app = await startBank(name);
+      const jobs = app.locks.attach(new Jobs());
+      await jobs.run(() => overlap(app, (work) => jobs.run(work)));
+    });
+
+    it('keeps the calls of run() apart', async () => {
+      await using app = await startBank(name);
+      await using lock = await app.locks.acquire('a');
+      await overlap(app, (work) => lock.run(work));
+    });
+
+    it('keeps apart calls that are given the handle', async () => {
+      await using app = await startBank(name);
+      await using lock = await app.locks.acquire('a');
+      const fence: any = (source: any, work: any) => fencedTransaction(source, lock, work);
+      await overlap(app, (work) => work(), fence);
+    });
+
+    it('lets a @LeaderOnly method and those that it calls join, whichever of them fenced', async () => {
+      await using app = await startBank(name);
+      const { bank } = app;
+      const jobs = app.locks.attach(new Jobs());
+      const join = () => fencedTransaction(bank, (tx) => deposit(tx, 1));
+      const callers: Enter[] = [(work) => work(), (work) => jobs.run(work)];
+
+      for (const enter of callers) {
+        const work = async (tx: EntityManager) => {
+          await enter(() => fencedTransaction(tx, () => undefined));
+          await join();
+          await jobs.run(join);
+          expect(await balanceOf(tx)).toBe(2);
+          await undo();
+        };
+        await expect(jobs.run(() => bank.transaction(work))).rejects.toThrow('undo');
+      }
+
+      expect(await app.balances()).toEqual([0, 0]);
+    });
+
+    it('ends the wait of a call that may be waiting for its own transaction, and joins inside run()', async () => {
+      await using app = await startBank(name, LEASE_MS);
+      const { bank } = app;
+      await using lock = await app.locks.acquire('a');
+      const pay = () =>
+        bank.transaction(async (tx) => {
+          await fencedTransaction(tx, lock, () => deposit(tx, 1));
+          await fencedTransaction(bank, lock, (inner) => deposit(inner, 10));
+        });
+
+      await expect(pay()).rejects.toMatchObject({ code: 'LOCK_USAGE', message: expect.stringContaining('lock.run') });
+      await lock.run(pay);
+
+      expect(await app.balances()).toEqual([11, 0]);
     });
   });
 }

@@ -2,12 +2,14 @@ import type { DataSource, EntityManager, QueryRunner } from 'typeorm';
 import { describeValue, LockLostError, LockUsageError, quote, toError } from '../../../core/errors.js';
 import type { Lock } from '../../../core/lock.js';
 import { currentLock } from '../../../core/scope.js';
+import { within } from '../../../core/timing.js';
 import { checkOptionNames } from '../../../core/values.js';
 import { databaseOf, describeSource, isTypeorm } from '../data-source.js';
 import type { Database } from '../database.js';
 import { parsePrefix, tablesOf } from '../tables.js';
 import { enclosingFences, Fence } from './fence.js';
 import { Grip, lossOf } from './grip.js';
+import { Loan } from './loan.js';
 import { handleOf, Turnstile } from './turnstile.js';
 
 /** The options of `fencedTransaction`. */
@@ -33,7 +35,8 @@ const LEVELS = ['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'];
 
 const fenceOfRunner = new WeakMap<QueryRunner, Fence>();
 /** The application's own transactions that a lock has fenced. Until one ends, a second would wait for its rows. */
-const borrowedBy = new WeakMap<Lock, Fence[]>();
+const loansOfLock = new WeakMap<Lock, Loan[]>();
+const loanOfFence = new WeakMap<Fence, Loan>();
 const turnstiles = new WeakMap<object, Turnstile>();
 
 const hasEnded = ({ state }: Fence): boolean => state === 'committed' || state === 'ended';
@@ -42,8 +45,8 @@ function chainFence(dataSource: DataSource): Fence | undefined {
   return enclosingFences.values.findLast((fence) => fence.runner.connection === dataSource);
 }
 
-function borrowedFences(lock: Lock): Fence[] {
-  return borrowedBy.get(lock)?.filter((fence) => !hasEnded(fence) && fence.state !== 'committing') ?? [];
+function openLoans(lock: Lock): Loan[] {
+  return loansOfLock.get(lock)?.filter(({ fence }) => !hasEnded(fence) && fence.state !== 'committing') ?? [];
 }
 
 function turnstileOf({ dataSource, database }: Call<unknown>): Turnstile | undefined {
@@ -121,21 +124,47 @@ function runInOpen<T>(call: Call<T>, runner: QueryRunner): Promise<Awaited<T>> {
   if (!fence || hasEnded(fence)) {
     // The turnstile wraps the runner for good, so it must come before the fence, which unwraps it again.
     turnstileOf(call);
-    fenceOfRunner.set(runner, (fence = new Fence(runner, database, leaseMs, true)));
+    const loan = new Loan(runner, database, leaseMs);
+    fenceOfRunner.set(runner, (fence = loan.fence));
+    loanOfFence.set(fence, loan);
   }
-  if (fence.borrowed) {
-    for (const lock of grip.handles) borrowedBy.set(lock, [...new Set([...borrowedFences(lock), fence])]);
+  const loan = loanOfFence.get(fence);
+  if (loan) {
+    loan.addLender();
+    for (const lock of grip.handles) loansOfLock.set(lock, [...new Set([...openLoans(lock), loan])]);
   }
   return fence.run(grip, work);
+}
+
+function ownWaitError({ key, leaseMs }: Lock): LockUsageError {
+  return new LockUsageError(
+    `Cannot fence a transaction with ${quote(key)}: another that was fenced with the same lock stayed open for ` +
+      `${leaseMs} ms, and may be waiting for this call. To join it, pass its EntityManager, or open it inside lock.run().`,
+    { key },
+  );
+}
+
+/** Joins the application's transaction that has the call's fence rows if it is the caller's, and else waits for it. */
+async function runBesideLoans<T>(call: Call<T>): Promise<Awaited<T>> {
+  const { dataSource, grip, work } = call;
+  for (let overdue: Loan | undefined; ;) {
+    const loans = grip.handles
+      .flatMap(openLoans)
+      .filter(({ fence }) => fence.runner.connection === dataSource && fence.blocks(grip));
+    const own = loans.find((loan) => loan.isCallers);
+    if (own) return await own.fence.run(grip, work);
+    const loan = loans.find(({ fence }) => fence.state === 'open');
+    if (!loan) return await runInOwn(call);
+    // In the database nothing would end this wait: it sees no deadlock, and the heartbeat keeps the other one open.
+    if (loan === overdue && !loan.isStrangers) throw ownWaitError(grip.lock);
+    if (!(await within(grip.lock.leaseMs, loan.freed))) overdue = loan;
+  }
 }
 
 function runFenced<T>(call: Call<T>, given: QueryRunner | undefined): Promise<Awaited<T>> {
   const { dataSource, grip, work } = call;
   if (given?.isTransactionActive) return runInOpen(call, given);
-  const fence =
-    chainFence(dataSource) ??
-    grip.handles.flatMap(borrowedFences).find((open) => open.runner.connection === dataSource && open.blocks(grip));
-  return fence ? fence.run(grip, work) : runInOwn(call);
+  return chainFence(dataSource)?.run(grip, work) ?? runBesideLoans(call);
 }
 
 /**
