@@ -5,8 +5,8 @@ import { LockBackendError, LockUsageError } from 'nestjs-distributed-lock';
 import { fencedTransaction, lockTablesMigration, typeormBackend } from 'nestjs-distributed-lock/typeorm';
 import { DataSource } from 'typeorm';
 import { describe, expect, it } from 'vitest';
-import { freePort, lacks, LOOPBACK, uniqueName } from '../support/index.js';
-import { failureOf, SERVERS, startScene } from './scene.js';
+import { freePort, lacks, LOOPBACK, startProxy, uniqueName, until } from '../support/index.js';
+import { failureOf, gate, SERVERS, startScene } from './scene.js';
 
 const logged: unknown[] = [];
 const log = (...parts: unknown[]) => logged.push(parts);
@@ -92,6 +92,50 @@ for (const { name, needs } of SERVERS) {
 
       expect(errors).toEqual([expect.any(LockBackendError), expect.any(LockBackendError)]);
       expect(shown([errors, logged, backend, locks])).not.toContain(PASSWORD);
+    });
+
+    /** A service with a user that does not exist, whose first try is over. */
+    async function startRefused() {
+      const scene = await startScene(name);
+      const proxy = await startProxy(scene.url);
+      const url = Object.assign(new URL(proxy.url), { username: 'nobody_here', password: PASSWORD });
+      const locks = scene.start({ ...scene.options, url: url.href });
+      const refused = {
+        locks,
+        logins: 0,
+        onLogin: () => {},
+        [Symbol.asyncDispose]: () => scene[Symbol.asyncDispose]().then(() => proxy[Symbol.asyncDispose]()),
+      };
+      proxy.onRequest = (chunk) => void (chunk.includes('nobody_here') && (refused.logins++, refused.onLogin()));
+      await until(() => refused.logins > 0 && proxy.connections === 0);
+      await failureOf(locks.ping());
+      return refused;
+    }
+
+    it('fail a burst of calls with one refused login', async () => {
+      await using refused = await startRefused();
+      const before = refused.logins;
+
+      const errors = await Promise.all(
+        Array.from({ length: 500 }, (_, i) => failureOf(refused.locks.acquire(`k${i}`))),
+      );
+
+      expect(errors.every((error) => error instanceof LockBackendError)).toBe(true);
+      expect(refused.logins - before).toBe(1);
+    });
+
+    it('give a call its own try if it came while an inspect was being refused', async () => {
+      await using refused = await startRefused();
+      const before = refused.logins;
+      const late = gate<Promise<unknown>>();
+      refused.onLogin = () => {
+        refused.onLogin = () => {};
+        late.open(failureOf(refused.locks.inspect('b')));
+      };
+
+      await Promise.all([failureOf(refused.locks.inspect('a')), failureOf(refused.locks.inspect('a')), late.opened]);
+
+      expect(refused.logins - before).toBe(2);
     });
 
     it('name the migration to a user who may not create tables, and need no more than rows after it', async () => {

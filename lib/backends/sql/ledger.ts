@@ -20,6 +20,7 @@ export class Ledger {
   private readonly stored = new Set<OwnClaim>();
   private readonly unrenewed = new Set<OwnClaim>();
   private renewAtMonoMs = Infinity;
+  private roundsPlanned = 0;
 
   constructor(
     private readonly context: StoreContext,
@@ -34,6 +35,7 @@ export class Ledger {
     const own: OwnClaim = {
       claim,
       queue,
+      roundsBefore: this.roundsPlanned,
       state: 'new',
       sent: false,
       inDoubt: false,
@@ -78,6 +80,7 @@ export class Ledger {
 
   /** Picks the work of the next round. It stays to be done until `settle`. */
   plan(nowMonoMs: number): Round {
+    this.roundsPlanned++;
     if (nowMonoMs >= this.renewAtMonoMs && this.unrenewed.size === 0) {
       for (const own of this.stored) this.unrenewed.add(own);
       this.renewAtMonoMs = this.stored.size > 0 ? nowMonoMs + this.context.renewEveryMs : Infinity;
@@ -115,7 +118,7 @@ export class Ledger {
     }
   }
 
-  /** A round failed, and may or may not have run. With a `refusal`, the claims that it was to store fail. */
+  /** A round failed, and may or may not have run. With a `refusal`, the new claims fail, carried or not. */
   fail(round: Round, refusal: Error | undefined): void {
     for (const own of round.enqueued) own.inDoubt = true;
     this.chores.doubt(round);
@@ -124,7 +127,7 @@ export class Ledger {
     for (const queue of this.awaited) queue.pollAtOnce();
     if (!refusal) return;
     // A claim that came while the round was under way gets a try of its own, as the cause may have been mended since.
-    for (const own of round.enqueued.filter((sent) => this.unsent.has(sent))) {
+    for (const own of [...this.unsent].filter(({ roundsBefore }) => roundsBefore < this.roundsPlanned)) {
       this.end(own);
       own.claim.fail(refusal);
     }

@@ -24,6 +24,8 @@ export interface Reply {
 
 interface Request {
   readonly script: Script;
+  /** How many requests had been begun when it came. */
+  readonly begunBefore: number;
   resolve(reply: Reply): void;
   reject(error: LinkError): void;
 }
@@ -39,6 +41,7 @@ export class Link {
   readonly #requests: Request[] = [];
   #connection: Connection | undefined;
   #interrupt: ((error: LinkError) => void) | undefined;
+  #begun = 0;
   #silences = 0;
   #draining = false;
   #closed = false;
@@ -52,7 +55,7 @@ export class Link {
   /** Rejects with a `LinkError`. An urgent script goes first, so that a flood of `inspect` calls delays no renewal. */
   run(script: Script, { urgent = false } = {}): Promise<Reply> {
     return new Promise((resolve, reject) => {
-      this.#requests[urgent ? 'unshift' : 'push']({ script, resolve, reject });
+      this.#requests[urgent ? 'unshift' : 'push']({ script, begunBefore: this.#begun, resolve, reject });
       if (!this.#draining) void this.#drain();
     });
   }
@@ -67,15 +70,25 @@ export class Link {
   async #drain(): Promise<void> {
     this.#draining = true;
     for (let request; (request = this.#requests.shift());) {
+      this.#begun++;
       try {
         request.resolve(await this.#runCreatingTables(request.script));
       } catch (thrown) {
         const error = this.#describe(thrown);
-        // Each would otherwise wait out a timeout of its own, one after another.
-        for (const failed of [request, ...this.#requests.splice(0)]) failed.reject(error);
+        request.reject(error);
+        this.#failQueued(error);
       }
     }
     this.#draining = false;
+  }
+
+  /** Each would otherwise wait out a timeout or a login of its own, one after another. */
+  #failQueued(error: LinkError): void {
+    for (const request of this.#requests.splice(0)) {
+      // A refusal is final for the caller, so one that came since gets its own try: the cause may have been mended.
+      if (error.failure === 'refused' && request.begunBefore === this.#begun) this.#requests.push(request);
+      else request.reject(error);
+    }
   }
 
   async #runCreatingTables(script: Script): Promise<Reply> {

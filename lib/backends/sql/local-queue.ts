@@ -5,6 +5,8 @@ import { countHolders, type ClaimRow } from './rows.js';
 export interface OwnClaim {
   readonly claim: Claim;
   readonly queue: LocalQueue;
+  /** How many rounds had been planned when it came. */
+  readonly roundsBefore: number;
   /** `ended`: refused, dropped or failed, and not yet released. */
   state: 'new' | 'waiting' | 'granted' | 'ended';
   /** The database may have its row. */
