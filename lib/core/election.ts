@@ -2,7 +2,6 @@ import { BehaviorSubject, distinctUntilChanged, type Observable } from 'rxjs';
 import { describeValue, LockLostError, LockUsageError, quote, toError } from './errors.js';
 import type { HeldLock } from './held-lock.js';
 import { checkKey } from './keys.js';
-import type { Lock } from './lock.js';
 import type { LockedWork, Locker } from './locker.js';
 import type { LockOptions } from './options.js';
 import type { Runtime } from './runtime.js';
@@ -101,11 +100,12 @@ export class Election implements Leadership {
   async #serveTerms(): Promise<void> {
     const resigned = this.#resigned.signal;
     while (!resigned.aborted) {
+      let term: HeldLock | undefined;
       try {
-        await this.#locker.withLock(this.#name, (lock) => this.#lead(lock), this.#options);
+        await this.#locker.withLock(this.#name, (lock) => this.#lead((term = lock as HeldLock)), this.#options);
         this.#failures = 0;
       } catch (error) {
-        this.#noteFailure(error);
+        this.#noteFailure(error, term);
       }
       if (this.#hasLed && !this.#autoRequeue) break;
       await this.#pause();
@@ -113,11 +113,11 @@ export class Election implements Leadership {
     this.#leading.complete();
   }
 
-  async #lead(lock: Lock): Promise<void> {
+  async #lead(lock: HeldLock): Promise<void> {
     if (this.#resigned.signal.aborted) return;
     const startedAtMonoMs = performance.now();
     const announce = (): void => detach(() => this.#leading.next(this.isLeader));
-    this.#term = lock as HeldLock;
+    this.#term = lock;
     this.#hasLed = true;
     lock.signal.addEventListener('abort', announce);
     announce();
@@ -131,9 +131,11 @@ export class Election implements Leadership {
     }
   }
 
-  #noteFailure(error: unknown): void {
+  #noteFailure(error: unknown, term: HeldLock | undefined): void {
+    // A fence throws LockLostError too, with the lock still held, and will do so again in the next term.
+    const lost = term ? term.loss !== undefined : error instanceof LockLostError;
     // A loss has been logged already, and is no reason to stay away.
-    if (this.#resigned.signal.aborted || (error instanceof LockLostError && error.key === this.#name)) return;
+    if (lost || this.#resigned.signal.aborted) return;
     this.#failures++;
     const { stack, message } = toError(error);
     this.#runtime.logger.warn(`A turn in the election ${quote(this.#name)} failed: ${stack ?? message}`);

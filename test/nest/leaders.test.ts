@@ -68,6 +68,18 @@ describe('LeaderService', () => {
     expect(startedAtMs[3]! - startedAtMs[2]!).toBeGreaterThan(350);
     expect(app.logger.of('DistributedLock')[0]?.message).toContain('broken');
   });
+
+  it("does so too when a fence refuses the leader's token, although the lead was never lost", async () => {
+    await using app = await boot({});
+    const startedAtMs: number[] = [];
+    app.get(LeaderService).elect('chief', ({ key }) => {
+      startedAtMs.push(performance.now());
+      throw new LockLostError('a higher token', { key });
+    });
+    await until(() => startedAtMs.length >= 4);
+    expect(startedAtMs[3]! - startedAtMs[2]!).toBeGreaterThan(350);
+    expect(app.logger.of('DistributedLock')[0]?.message).toContain('a higher token');
+  });
 });
 
 describe('@LeaderOnly', () => {
