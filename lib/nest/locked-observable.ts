@@ -1,16 +1,39 @@
 import { AsyncResource } from 'node:async_hooks';
-import { fromEvent, isObservable, merge, Observable, of, takeUntil, tap } from 'rxjs';
+import {
+  fromEvent,
+  ignoreElements,
+  interval,
+  isObservable,
+  merge,
+  Observable,
+  of,
+  startWith,
+  switchMap,
+  takeUntil,
+  tap,
+} from 'rxjs';
 import type { Lock } from '../core/lock.js';
 
 /** Runs `body` under a lock, unless `signal` ends the wait first. */
 type UnderLock = (body: (lock: Lock) => Promise<void>, signal: AbortSignal) => Promise<unknown>;
 
+const LOSS_POLL_MS = 10;
+
+/** Fails once the lock is lost. A leader's signal aborts at shutdown with the lock still held, and cannot abort again. */
+function lossOf(lock: Lock): Observable<never> {
+  const aborted: Observable<unknown> = lock.signal.aborted ? of(undefined) : fromEvent(lock.signal, 'abort');
+  return aborted.pipe(
+    switchMap(() => interval(LOSS_POLL_MS).pipe(startWith(0))),
+    tap(() => lock.assertHeld()),
+    ignoreElements(),
+  );
+}
+
 /** The values of `source`, until it ends, the lock is lost or the subscriber leaves. */
 function whileHeld(source: Observable<unknown>, lock: Lock, left: AbortSignal): Observable<unknown> {
-  lock.signal.throwIfAborted();
-  const lost = fromEvent(lock.signal, 'abort').pipe(tap(() => lock.signal.throwIfAborted()));
+  lock.assertHeld();
   return source.pipe(
-    takeUntil(merge(lost, fromEvent(left, 'abort'))),
+    takeUntil(merge(lossOf(lock), fromEvent(left, 'abort'))),
     // A subscriber that takes one value and leaves would never hear of a loss that is reported at the end.
     tap(() => lock.assertHeld()),
   );

@@ -1,5 +1,13 @@
 import { Injectable } from '@nestjs/common';
-import { currentLock, Locked, LockKeyError, LockLostError, LockUsageError } from 'nestjs-distributed-lock';
+import {
+  currentLock,
+  LeaderOnly,
+  type Lock,
+  Locked,
+  LockKeyError,
+  LockLostError,
+  LockUsageError,
+} from 'nestjs-distributed-lock';
 import {
   defer,
   firstValueFrom,
@@ -127,5 +135,38 @@ describe('a method that returns an Observable', () => {
     await expect(app.feed.promised(source)).rejects.toThrow(LockUsageError);
     await expect(app.feed.promised(generator())).rejects.toThrow(LockUsageError);
     expect(subscribed).toBe(false);
+  });
+});
+
+describe('a @LeaderOnly Observable at shutdown', () => {
+  class Relay {
+    lock: Lock | undefined;
+    @LeaderOnly() stream<T>(source: Observable<T>): Observable<T> {
+      this.lock = currentLock();
+      return source;
+    }
+  }
+
+  it('may finish', async () => {
+    await using app = await boot({ providers: [Relay] });
+    const source = new Subject();
+    const last = lastValueFrom(app.get(Relay).stream(source)).catch((error: unknown) => error);
+    await until(() => source.observed);
+    const closing = app.app.close();
+    await until(() => app.get(Relay).lock!.signal.aborted);
+    source.next('done');
+    source.complete();
+    expect(await last).toBe('done');
+    await closing;
+  });
+
+  it('is stopped after shutdownTimeout, even if it is silent', async () => {
+    await using app = await boot({ providers: [Relay] }, { shutdownTimeout: 50 });
+    const source = new Subject();
+    const failed = expect(lastValueFrom(app.get(Relay).stream(source))).rejects.toThrow(LockLostError);
+    await until(() => source.observed);
+    await app.app.close();
+    await failed;
+    expect(source.observed).toBe(false);
   });
 });
