@@ -1,8 +1,9 @@
 import { once } from 'node:events';
 import { hostname } from 'node:os';
-import { defer, endWith, filter, firstValueFrom, merge, repeat, skip } from 'rxjs';
+import { catchError, defer, EMPTY, endWith, filter, firstValueFrom, merge, repeat, skip, throwError } from 'rxjs';
 import type { ClaimInfo, LockState, LockStore } from '../core/backend.js';
 import type { ElectOptions, Leadership } from '../core/election.js';
+import { LockUsageError } from '../core/errors.js';
 import type { Lock } from '../core/lock.js';
 import type { Locker } from '../core/locker.js';
 
@@ -64,6 +65,8 @@ export class Candidacy {
   private awaitFirstOutcome(): Promise<unknown> {
     const victory = this.leadership.isLeader$.pipe(filter(Boolean));
     const defeat = defer(() => this.locks.inspect(this.name, { backend: this.options.backend })).pipe(
+      // A back end that cannot name its holders shows no defeat, and the victory may be on its way.
+      catchError((error: unknown) => (error instanceof LockUsageError ? EMPTY : throwError(() => error))),
       repeat(FIRST_OUTCOME_POLLS),
       filter(showsDefeat),
       // Twice, since the waiter may be another application in this process, while our own grant is on its way.

@@ -1,7 +1,7 @@
 import { Injectable } from '@nestjs/common';
 import { Test } from '@nestjs/testing';
 import { DistributedLockModule, LockLostError, LockUsageError, ReadLocked, Semaphore } from 'nestjs-distributed-lock';
-import { type SimpleLock, SimpleLockBackend } from 'nestjs-distributed-lock';
+import { LeaderOnly, LockService, type SimpleLock, SimpleLockBackend } from 'nestjs-distributed-lock';
 import { describe, expect, it } from 'vitest';
 import { until } from '../support/index.js';
 import { App, assertRising, Gauge, LEASE_MS, Pending, sleep, times } from './helpers.js';
@@ -88,6 +88,20 @@ describe.concurrent('A back end with only tryLock, waitLock and unlock', () => {
     await expect(app.inspect('k')).rejects.toThrow('MinimalLock has no holderOf()');
     await expect(app.list('')).rejects.toThrow('MinimalLock has no listKeys()');
     await expect(app.forceRelease('k')).rejects.toThrow(/MinimalLock has no (evict|holderOf)\(\)/);
+  });
+
+  it('runs a @LeaderOnly call right after boot on the instance that wins', async () => {
+    class Seeder {
+      @LeaderOnly() async seed() {
+        return 'ran';
+      }
+    }
+    const backend = new MinimalLock();
+    backend.tryLock = (lock) => sleep(5).then(() => MinimalLock.prototype.tryLock.call(backend, lock));
+    const services = times(2, () => new LockService({ backend, lease: '5m' }));
+    const results = await Promise.all(services.map((locks) => locks.attach(new Seeder()).seed()));
+    await Promise.all(services.map((locks) => locks.close()));
+    expect(results.sort()).toEqual(['ran', undefined]);
   });
 
   it('refuses a read lock and a semaphore', async () => {
