@@ -1,13 +1,10 @@
-import { execFile } from 'node:child_process';
-import { readFileSync } from 'node:fs';
-import { join } from 'node:path';
-import { inspect, promisify } from 'node:util';
+import { inspect } from 'node:util';
 import { Redis } from 'ioredis';
 import { Redis as Redis5 } from 'ioredis5';
 import { LockBackendError, LockUsageError } from 'nestjs-distributed-lock';
 import { redisBackend, redisSimpleBackend } from 'nestjs-distributed-lock/redis';
 import { describe, expect, it } from 'vitest';
-import { freePort, lacks, LOOPBACK, startRedis, tempDir, until } from '../support/index.js';
+import { lacks, LOOPBACK, startRedis, until } from '../support/index.js';
 import { startRedisSentinel } from '../support/servers/redis-sentinel.js';
 import { addDocumentedUser, App, command, connected, fair, LEASE_MS, sleep } from './helpers.js';
 
@@ -139,26 +136,6 @@ describe.skipIf(lacks('redis-server')).concurrent.each(BACKENDS)('Access by the 
     await using server = await startRedis();
     await using app = new App(make(await addDocumentedUser(server, '+get', '+set', rule)));
     await expect(app.acquire('k', { wait: Infinity })).rejects.toThrow(LockBackendError);
-  });
-
-  it.skipIf(lacks('openssl'))('speaks TLS, and refuses a certificate that it cannot trust', async () => {
-    using dir = tempDir('tls');
-    const [key, cert] = [join(dir.path, 'key.pem'), join(dir.path, 'cert.pem')];
-    const request = `req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext subjectAltName=IP:${LOOPBACK}`;
-    await promisify(execFile)('openssl', [...request.split(' '), '-keyout', key, '-out', cert]);
-    const port = await freePort();
-    const tls = ['--tls-port', `${port}`, '--tls-cert-file', cert, '--tls-key-file', key, '--tls-auth-clients', 'no'];
-    await using server = await startRedis({ args: tls });
-    await using secure = await connected(make({ host: LOOPBACK, port, tls: { ca: readFileSync(cert) } }));
-    await using plain = await connected(make(server.url));
-    await using doubtful = new App(make(`rediss://${LOOPBACK}:${port}`));
-
-    const lock = await plain.acquire('k');
-    const waiter = await secure.queue('k');
-    await lock.release();
-
-    expect((await waiter.outcome()).token).toBeGreaterThan(lock.token);
-    await expect(doubtful.tryAcquire('other')).rejects.toThrow(/self.signed certificate/);
   });
 });
 

@@ -54,6 +54,25 @@ describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
     expect(await command(server, 'HEXISTS', meta, 'quiet')).toBe(1);
   });
 
+  it('starts the quiet period without INFO, even if an application with another prefix reconnects first', async () => {
+    await using first = await startRedis();
+    await addDocumentedUser(first, '-info');
+    const user = (await command(first, 'ACL', 'LIST')).find((line: string) => line.startsWith('user locks'));
+    await using server = await startRedis({ args: `--${user}`.split(' ') });
+    const url = server.url.replace('//', '//locks:secret@');
+    await using proxy = await startProxy(url);
+    await using app = await fair(proxy.url, { lease: '5m' });
+    await using neighbour = await fair(url, {}, { prefix: 'nestjs-lock:billing:' });
+    await command(server, 'SAVE');
+    proxy.cut();
+    await server.restart();
+    await neighbour.untilConnected();
+    await proxy.heal();
+    await app.untilConnected();
+
+    expect(await app.canTake('k')).toBe(false);
+  });
+
   it('tells a holder as soon as it reconnects to a server that lost its data', async () => {
     await using server = await startRedis();
     await using app = await fair(server.url, { lease: '5m' });

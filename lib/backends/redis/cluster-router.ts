@@ -3,6 +3,7 @@ import { Redis, type Cluster } from 'ioredis';
 import { discoveryMs, isCluster, redact, type Template } from './clients.js';
 import { Link, type LinkSettings } from './link.js';
 import { closedError, SingleRouter, type Router } from './router.js';
+import { SocketErrors } from './socket-errors.js';
 
 const SLOTS = 16384;
 
@@ -104,6 +105,8 @@ class ClusterRouter implements Router {
       clusterRetryStrategy: null,
       slotsRefreshTimeout: discoveryMs(this.misses, this.settings.silenceMs),
     });
+    const socketErrors = new SocketErrors();
+    socketErrors.followCluster(cluster);
     let nodeError: Error | undefined;
     cluster.on('error', () => undefined);
     cluster.on('node error', (error: Error) => (nodeError = error));
@@ -117,7 +120,7 @@ class ClusterRouter implements Router {
     } catch (error) {
       this.misses++;
       this.slots = undefined;
-      throw nodeError ?? error;
+      throw socketErrors.explain(nodeError ?? error);
     } finally {
       this.asking = undefined;
       cluster.disconnect();

@@ -21,7 +21,7 @@ export class Layout {
   /** Followed by an owner's id, the channel on which it hears of grants and evictions. */
   readonly channels: string;
 
-  constructor(private readonly prefix: string) {
+  constructor(readonly prefix: string) {
     this.channels = `${prefix}news:`;
   }
 

@@ -4,12 +4,14 @@ import type { StoreContext } from '../../core/backend.js';
 import { redact, singleUseOptions } from './clients.js';
 import type { Result } from './protocol.js';
 import { Replication, type ReplicaPolicy } from './replication.js';
-import { SCRIPT } from './script.js';
+import { scriptFor, type Script } from './script.js';
 import { knowsScript, readFacts, readRiskyEviction, type ServerFacts } from './server-facts.js';
 import { watchForSilence } from './silence.js';
+import { SocketErrors } from './socket-errors.js';
 
 /** What every link of a store needs. */
 export interface LinkSettings {
+  readonly prefix: string;
   /** Where news is pushed, if it is. */
   readonly channel: string | undefined;
   /** A server that leaves a request unanswered this long counts as gone. */
@@ -43,9 +45,11 @@ export class Link {
   forgotScript = false;
   failure: Error | undefined;
   private readonly clients: Redis[] = [];
+  private readonly socketErrors = new SocketErrors();
   private readonly commands: Redis;
   private readonly subscriber: Redis | undefined;
   private readonly watchdog: NodeJS.Timeout;
+  private readonly script: Script;
   private scriptSent = false;
   private probedAtMonoMs = 0;
 
@@ -56,6 +60,7 @@ export class Link {
     // A deposed primary goes on taking writes for a while, so we must hear of a fail-over from the sentinels.
     this.commands = this.addClient({ failoverDetector: true });
     this.subscriber = settings.channel === undefined ? undefined : this.addClient();
+    this.script = scriptFor(this.commands.options.db ?? 0, settings.prefix);
     this.replication = new Replication(this);
     this.watchdog = watchForSilence(this.clients, settings.silenceMs, () =>
       this.fail(new Error(`it did not answer for ${settings.silenceMs} ms`)),
@@ -67,7 +72,9 @@ export class Link {
 
   /** One more connection, not yet connected, that ends the link when it fails. */
   addClient(options?: RedisOptions): Redis {
-    const client = this.makeClient({ ...singleUseOptions(this.settings.silenceMs), ...options });
+    const client = this.socketErrors.follow(
+      this.makeClient({ ...singleUseOptions(this.settings.silenceMs), ...options }),
+    );
     this.clients.push(client);
     client.on('error', (error) => this.fail(error));
     client.on('end', () => this.fail(new Error('the connection was closed')));
@@ -80,7 +87,7 @@ export class Link {
     if (performance.now() - this.probedAtMonoMs >= this.settings.silenceMs / 2) this.probe();
     const first = !this.scriptSent;
     this.scriptSent = true;
-    const reply = this.commands.call(first ? 'eval' : 'evalsha', first ? SCRIPT.source : SCRIPT.sha, ...args);
+    const reply = this.commands.call(first ? 'eval' : 'evalsha', first ? this.script.source : this.script.sha, ...args);
     return reply as Promise<Result[]>;
   }
 
@@ -98,13 +105,9 @@ export class Link {
   /** Ends the link. Returns the first cause, which is the one that explains the rest. */
   fail(thrown: unknown): Error {
     if (this.failure) return this.failure;
-    const failure = (this.failure = redact(thrown));
+    const failure = (this.failure = redact(this.socketErrors.explain(thrown)));
     clearInterval(this.watchdog);
-    for (const client of this.clients) {
-      // A TLS socket that is ended in its handshake raises more errors than ioredis listens for, and would end the process.
-      (client.stream as Redis['stream'] | undefined)?.on('error', () => undefined);
-      client.disconnect();
-    }
+    for (const client of this.clients) client.disconnect();
     for (const watcher of [...this.watchers]) watcher.onLinkDown(failure);
     return failure;
   }
@@ -125,7 +128,7 @@ export class Link {
       this.subscriber?.subscribe(this.settings.channel ?? ''),
     ]);
     this.facts = facts;
-    if (!facts.named && this.subscriber) this.forgotScript = !(await knowsScript(this.commands));
+    if (!facts.named && this.subscriber) this.forgotScript = !(await knowsScript(this.commands, this.script));
     this.probedAtMonoMs = performance.now();
     await this.replication.look(facts);
     if (eviction !== undefined) {

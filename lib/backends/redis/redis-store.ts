@@ -36,6 +36,7 @@ export class RedisStore implements LockStore {
     private readonly context: StoreContext,
   ) {
     const links: LinkSettings = {
+      prefix: layout.prefix,
       channel: layout.channels + context.owner.id,
       silenceMs: silenceMsOf(context),
       replicas,

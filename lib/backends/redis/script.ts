@@ -112,5 +112,19 @@ if lastToken then call('HSET', meta, 'token', lastToken) end
 return results
 `;
 
-/** The script, and the name under which a server that has run it remembers it. */
-export const SCRIPT = { source: SOURCE, sha: createHash('sha1').update(SOURCE).digest('hex') };
+/** A script, and the name under which a server that has run it remembers it. */
+export interface Script {
+  readonly source: string;
+  readonly sha: string;
+}
+
+const sha1 = (text: string): string => createHash('sha1').update(text).digest('hex');
+
+/**
+ * A server has one script cache, and a missing script is the sign of a restart where INFO is forbidden. So each name
+ * space has a script of its own, or a neighbour that reconnects first would use up the sign.
+ */
+export function scriptFor(database: number, prefix: string): Script {
+  const source = `${SOURCE}-- ${sha1(`${database} ${prefix}`)}`;
+  return { source, sha: sha1(source) };
+}

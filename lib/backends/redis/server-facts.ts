@@ -1,5 +1,5 @@
 import type { Redis } from 'ioredis';
-import { SCRIPT } from './script.js';
+import type { Script } from './script.js';
 
 /** What a server says about itself. */
 export interface ServerFacts {
@@ -43,9 +43,9 @@ export async function readFacts(client: Redis): Promise<ServerFacts> {
 }
 
 /** Whether the server has the script in its cache, which a restart empties. */
-export async function knowsScript(client: Redis): Promise<boolean> {
+export async function knowsScript(client: Redis, { sha }: Script): Promise<boolean> {
   try {
-    await client.evalsha(SCRIPT.sha, 0);
+    await client.evalsha(sha, 0);
     return true;
   } catch (error) {
     if (error instanceof Error && error.message.startsWith('NOSCRIPT')) return false;

@@ -65,6 +65,7 @@ class RedisSimpleLock extends SimpleLockBackend {
     super();
     this.counter = Buffer.concat([Buffer.from(prefix), COUNTER_NAME]);
     this.router = makeRouter(template, {
+      prefix,
       channel: undefined,
       silenceMs: silenceMsOf(context),
       replicas: new ReplicaPolicy(0),
