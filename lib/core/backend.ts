@@ -39,6 +39,11 @@ export interface Claim extends LockTarget {
    * caller enters only once a recent `confirm` covers the claim, so the two may come in either order.
    */
   grant(token: bigint): void;
+  /**
+   * The key is not busy, but the grant does not count yet, as when replicas must acknowledge it. A wait that ends now
+   * blames the store, with this reason. `grant` or `undefined` ends that state.
+   */
+  holdBack(reason: string | undefined): void;
   /** A `tryOnly` claim found the key busy. */
   refuse(): void;
   /** The store no longer has the claim. A holder is told, with this reason; a waiter queues again with a new claim. */

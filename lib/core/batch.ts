@@ -36,6 +36,8 @@ export class Batch implements Claim, Place {
   /** The lease that the store confirmed, or 0 while it has not answered. */
   leaseMs = 0;
   heldUntilMonoMs = -Infinity;
+  /** Why the store keeps back a grant that it has made. */
+  heldBackBy: string | undefined;
   private confirmedAtMonoMs = -Infinity;
   private openUntilMonoMs: number;
   private waiters: Waiter[];
@@ -72,6 +74,11 @@ export class Batch implements Claim, Place {
     return this.heldUntilMonoMs - now >= this.leaseMs * (justConfirmed ? FRESH_SHARE / 2 : FRESH_SHARE);
   }
 
+  /** Whether the store owes an answer, so that the wait is for it and not for a holder. */
+  get awaitsStore(): boolean {
+    return this.leaseMs === 0 || this.heldBackBy !== undefined;
+  }
+
   /** Takes `waiter` in, if it may share this claim. */
   join(waiter: Waiter): boolean {
     const { call } = waiter;
@@ -103,7 +110,12 @@ export class Batch implements Claim, Place {
 
   grant(token: bigint): void {
     this.token ??= token;
+    this.heldBackBy = undefined;
     this.startTurn();
+  }
+
+  holdBack(reason: string | undefined): void {
+    this.heldBackBy = reason;
   }
 
   refuse(): void {

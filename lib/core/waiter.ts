@@ -134,7 +134,7 @@ export class Waiter implements Abortable {
     const { place, leftMs } = this;
     // Node's timers may fire a millisecond early. A wider gap means fake timers beside a real clock, and they decide.
     if (leftMs > 0.01 && leftMs <= 2) return this.after(leftMs, () => this.atDeadline());
-    const answerDue = place instanceof Batch && (place.leaseMs === 0 || this.lookup?.pending);
+    const answerDue = place instanceof Batch && (place.awaitsStore || this.lookup?.pending);
     if (!answerDue || this.call.connection.outage) return this.expire();
     this.overdue = true;
     this.after(GRACE_MS, () => this.expire());
@@ -148,7 +148,7 @@ export class Waiter implements Abortable {
       lookup.holders = holders;
       if (!this.overdue || !(this.place instanceof Batch)) return;
       if (this.place.tryOnly) this.giveUp(this.busy());
-      else if (this.place.leaseMs > 0) this.expire();
+      else if (!this.place.awaitsStore) this.expire();
     });
   }
 
@@ -157,7 +157,8 @@ export class Waiter implements Abortable {
     if (!(place instanceof Batch)) return this.giveUp(this.busy());
     const silentAfterMs = Math.max(SILENT_AFTER_MS, place.leaseMs / 20);
     const silent = lookup?.pending && performance.now() - lookup.sentAtMonoMs >= silentAfterMs;
-    this.giveUp(this.call.connection.outage || silent || !place.fresh ? this.unreachable() : this.busy());
+    const failing = this.call.connection.outage || silent || place.awaitsStore || !place.fresh;
+    this.giveUp(failing ? this.unreachable() : this.busy());
   }
 
   private busy(): { error: unknown } | 'busy' {
@@ -170,7 +171,8 @@ export class Waiter implements Abortable {
 
   private unreachable(): { error: unknown } {
     const { connection } = this.call;
-    const cause = connection.outage ?? new Error('it did not answer in time');
+    const heldBackBy = this.place instanceof Batch ? this.place.heldBackBy : undefined;
+    const cause = connection.outage ?? new Error(heldBackBy ?? 'it did not answer in time');
     return { error: connection.unreachable(`lock ${quote(this.key)}`, cause, this.key) };
   }
 

@@ -3,7 +3,7 @@ import { redisBackend } from 'nestjs-distributed-lock/redis';
 import { describe, expect, it } from 'vitest';
 import { FaultProxy, lacks, LOOPBACK, type ManagedServer, startProxy, startRedis, until } from '../support/index.js';
 import { QUICK_SYNC, untilReplicated } from '../support/servers/redis-sentinel.js';
-import { addDocumentedUser, App, command, fair, LEASE_MS, Pending, redisKey } from './helpers.js';
+import { addDocumentedUser, App, clientOf, command, fair, LEASE_MS, Pending, redisKey } from './helpers.js';
 
 /** A primary and a replica, with a link between them that can fail. */
 async function startPair() {
@@ -48,6 +48,33 @@ describe.skipIf(lacks('redis-server')).concurrent('Redis with a replica', () => 
     (await patient.outcome()).assertHeld();
     expect(await command(pair.replica, 'EXISTS', redisKey('patient'))).toBe(1);
     expect(await app.canTake('free')).toBe(true);
+  });
+
+  it('does not call a free key busy in the moments before a stalled replica counts as an outage', async () => {
+    await using pair = await startPair();
+    await pair.attach();
+    await using app = await fair(pair.primary.url, { lease: 10_000 });
+    pair.replica.pause();
+    const calls = [app.acquire('a', { wait: 300 }), app.tryAcquire('b', { wait: 300 })];
+    const failure = { code: 'LOCK_BACKEND', message: expect.stringContaining('no replica has acknowledged') };
+    await Promise.all(calls.map((call) => expect(call).rejects.toMatchObject(failure)));
+  });
+
+  it('backs off and reports an outage while the server has no room for the connection that waits', async () => {
+    await using pair = await startPair();
+    await pair.attach();
+    using admin = clientOf(pair.primary.url);
+    await using app = await fair(pair.primary.url, { lease: 10_000 });
+    const stat = async (name) => Number(new RegExp(`${name}:(\\d+)`).exec(await admin.info())[1]);
+    await admin.config('SET', 'maxclients', (await stat('connected_clients')) + (await stat('connected_slaves')));
+    const before = await stat('total_connections_received');
+
+    await expect(app.acquire('k', { wait: 2_000 })).rejects.toThrow(LockBackendError);
+
+    expect((await stat('total_connections_received')) - before).toBeLessThan(100);
+    expect(app.warnings).toEqual([expect.stringContaining('is unreachable')]);
+    await admin.config('SET', 'maxclients', 100);
+    (await app.acquire('k')).assertHeld();
   });
 
   it('holds back a grant that a release pushed, too', async () => {

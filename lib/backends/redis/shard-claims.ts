@@ -20,6 +20,8 @@ interface Request extends Operation {
   reject(cause: Error): void;
 }
 
+const UNREPLICATED = 'no replica has acknowledged the latest grants';
+
 /** Told when a shard stops and starts to work. */
 export type HealthListener = (shard: ShardClaims, trouble: Error | undefined) => void;
 
@@ -91,6 +93,7 @@ export class ShardClaims implements KeyHost, ShardListener {
     const { link } = this.shard;
     if (link && !link.replication.needed) return grant(tracked);
     this.unreplicated.add(tracked);
+    tracked.claim.holdBack(UNREPLICATED);
     if (link) void this.replicate(link);
   }
 
@@ -98,6 +101,9 @@ export class ShardClaims implements KeyHost, ShardListener {
     for (const release of this.releases) this.sendRelease(release);
     for (const claims of this.keys.values()) claims.resume();
     for (const request of this.requests) this.sendRequest(request);
+    const { link } = this.shard;
+    if (!link?.replication.needed) this.replicaLag = undefined;
+    else if (this.replicaLag) void this.replicate(link);
   }
 
   onRebirth(): void {
@@ -110,8 +116,9 @@ export class ShardClaims implements KeyHost, ShardListener {
   }
 
   onFailure(cause: Error, lasting: boolean): void {
+    // The next link may answer and still be unable to wait for replicas, so only a wait that works ends this outage.
+    this.replicaLag = lasting && (this.replicaLag || this.unreplicated.size > 0) ? cause : undefined;
     this.forgetUnreplicated();
-    this.replicaLag = undefined;
     this.rejectRequests(cause, lasting);
     if (!lasting) return;
     this.onHealth(this, cause);
@@ -141,7 +148,10 @@ export class ShardClaims implements KeyHost, ShardListener {
 
   /** The next server may not have these grants. If it does, the audit finds them again. */
   private forgetUnreplicated(): void {
-    for (const tracked of this.unreplicated) tracked.token = undefined;
+    for (const tracked of this.unreplicated) {
+      tracked.token = undefined;
+      tracked.claim.holdBack(undefined);
+    }
     this.unreplicated.clear();
   }
 
@@ -173,7 +183,7 @@ export class ShardClaims implements KeyHost, ShardListener {
       const grants = [...this.unreplicated].map((tracked) => ({ tracked, token: tracked.token }));
       const caughtUp = await link.replication.catchUp(this.shard.metaKey);
       if (this.shard.link !== link) break;
-      this.replicaLag = caughtUp ? undefined : new Error('no replica has acknowledged the latest grants');
+      this.replicaLag = caughtUp ? undefined : new Error(UNREPLICATED);
       this.onHealth(this, this.replicaLag);
       if (!caughtUp) continue;
       for (const { tracked, token } of grants) {

@@ -56,6 +56,8 @@ export class Shard implements LinkWatcher {
   private lastLink: Link | undefined;
   /** How many of the calls that went out on connecting are still unanswered. */
   private onTrial = 0;
+  /** When the last of those was answered. */
+  private provedAtMonoMs = Infinity;
   private retry: NodeJS.Timeout | undefined;
   private closed = false;
 
@@ -89,6 +91,9 @@ export class Shard implements LinkWatcher {
     this.operations = [];
     this.generation++;
     if (this.closed) return;
+    // A link that fails right after its first answers, as when there is no room for its WAIT, has not recovered.
+    if (performance.now() - this.provedAtMonoMs > LONGEST_RETRY_MS) this.failures = 0;
+    this.provedAtMonoMs = Infinity;
     const delayMs = Math.min(this.failures * 25, LONGEST_RETRY_MS, this.settings.leaseMs / 20);
     this.retry = setTimeout(() => void this.connect(), delayMs);
     this.listener.onFailure(cause, this.failures++ > 0 || isRefusal(cause));
@@ -160,7 +165,7 @@ export class Shard implements LinkWatcher {
     const [news] = results;
     const bornBefore = this.born;
     // A call that works beside one that keeps failing must not reset the back-off.
-    if (this.onTrial > 0 && --this.onTrial === 0) this.failures = 0;
+    if (this.onTrial > 0 && --this.onTrial === 0) this.provedAtMonoMs = performance.now();
     if (news !== DID_NOT_LOOK) this.learn(link, news);
     if (this.onTrial === 0) this.listener.onAnswer();
     operations.forEach((operation, index) => operation.done(results[index + 1] ?? 0, sentAtMonoMs));
