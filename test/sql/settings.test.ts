@@ -124,6 +124,19 @@ for (const { name, needs } of SERVERS) {
       expect(refused.logins - before).toBe(1);
     });
 
+    it.each(['refused', 'cancelled'])('do not log in again to release a %s claim that was never sent', async (how) => {
+      await using refused = await startRefused();
+      const before = refused.logins;
+      const cancel = new AbortController();
+      if (how === 'cancelled') refused.onLogin = () => cancel.abort();
+
+      await failureOf(refused.locks.acquire('a', { signal: cancel.signal }));
+      // It sees outstanding releases through.
+      await refused.locks.close();
+
+      expect(refused.logins - before).toBe(1);
+    });
+
     it('give a call its own try if it came while an inspect was being refused', async () => {
       await using refused = await startRefused();
       const before = refused.logins;

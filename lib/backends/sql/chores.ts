@@ -41,6 +41,11 @@ export class Chores {
     return new Promise((resolve) => this.releases.set(own.claim.id, { own, checked, pointlessAtMonoMs, resolve }));
   }
 
+  cancelRelease(id: string): void {
+    this.releases.get(id)?.resolve();
+    this.releases.delete(id);
+  }
+
   get releasing(): boolean {
     return this.releases.size > 0;
   }

@@ -118,10 +118,22 @@ export class Ledger {
     }
   }
 
-  /** A round failed, and may or may not have run. With a `refusal`, the new claims fail, carried or not. */
-  fail(round: Round, refusal: Error | undefined): void {
+  /** A round went unanswered, and may or may not have run. */
+  doubt(round: Round): void {
     for (const own of round.enqueued) own.inDoubt = true;
     this.chores.doubt(round);
+  }
+
+  /** A round never left. Its claims need no release, each try at which might be one more failed login. */
+  takeBack(round: Round): void {
+    for (const own of round.enqueued) {
+      own.sent = own.inDoubt;
+      if (!own.sent) this.chores.cancelRelease(own.claim.id);
+    }
+  }
+
+  /** The last round failed. With a `refusal`, so do the new claims, whether or not it had room for them. */
+  fail(refusal: Error | undefined): void {
     // Whatever happened meanwhile, the first answer is to tell us.
     for (const own of this.stored) this.unrenewed.add(own);
     for (const queue of this.awaited) queue.pollAtOnce();

@@ -2,13 +2,15 @@ import { toError } from '../../core/errors.js';
 import { codeOf, type Connection, type Database, type Row, type Script } from './database.js';
 import { oneAtATime } from './tables.js';
 
-/** A script failed, and may or may not have run. It keeps only the text and code of the driver's error. */
+/** A script failed, and may have run unless it is `unsent`. It keeps only the text and code of the driver's error. */
 export class LinkError extends Error {
   constructor(
     message: string,
     /** `refused`: only an operator can help. `silent`: no answer in time. `broken`: worth another try at once. */
     readonly failure: 'refused' | 'silent' | 'broken',
     readonly code = '',
+    /** No connection could be opened, so the database has never seen the script. */
+    readonly unsent = false,
   ) {
     super(message);
   }
@@ -101,7 +103,7 @@ export class Link {
     try {
       await this.#send({ transaction: oneAtATime(dialect, this.#createTables) });
     } catch (error) {
-      if (!dialect.isRefusal(error)) throw error;
+      if (error instanceof LinkError || !dialect.isRefusal(error)) throw error;
       const message =
         `The lock tables are missing and could not be created (${toError(error).message}). ` +
         'Add lockTablesMigration() to your migrations, or let this user create tables.';
@@ -115,11 +117,7 @@ export class Link {
     // After two timeouts in a row the database may be slow and not silent, and need longer.
     const timeoutMs = this.#timeoutMs * Math.min(Math.max(this.#silences, 1), 4);
     try {
-      let connection = this.#connection;
-      if (!connection) {
-        connection = this.#connection = this.#database.connect();
-        await this.#within(timeoutMs, connection.opened);
-      }
+      const connection = this.#connection ?? (await this.#connect(timeoutMs));
       const sentAtMonoMs = performance.now();
       const results = await this.#within(timeoutMs, connection.run(script, timeoutMs));
       this.#silences = 0;
@@ -128,6 +126,17 @@ export class Link {
       // Hanging up rolls back whatever the error left open.
       this.#disconnect();
       throw error;
+    }
+  }
+
+  async #connect(timeoutMs: number): Promise<Connection> {
+    try {
+      const connection = (this.#connection = this.#database.connect());
+      await this.#within(timeoutMs, connection.opened);
+      return connection;
+    } catch (thrown) {
+      const { message, failure, code } = this.#describe(thrown);
+      throw new LinkError(message, failure, code, true);
     }
   }
 

@@ -149,7 +149,9 @@ export class SqlStore implements LockStore {
     } catch (error) {
       const failure = error instanceof LinkError ? error.failure : 'broken';
       if (!this.closed) this.backOff(toError(error), failure);
-      this.ledger.fail(round, failure === 'refused' ? toError(error) : undefined);
+      if (error instanceof LinkError && error.unsent) this.ledger.takeBack(round);
+      else this.ledger.doubt(round);
+      this.ledger.fail(failure === 'refused' ? toError(error) : undefined);
     }
     this.busy = false;
     if (!this.ledger.chores.releasing) this.onReleased?.();
