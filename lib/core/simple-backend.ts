@@ -32,7 +32,8 @@ export abstract class SimpleLockBackend implements LockBackend {
   /**
    * Takes the lock if it is free, and gives its fencing token, or `undefined` if it is busy. Tokens of a key must
    * strictly rise and stay below 2^57. If this throws, `unlock` is called, in case the store did grant it,
-   * and the try is repeated. A `LockBackendError` means that the store refused for good: the waiters fail at once.
+   * and the try is repeated. A `LockBackendError` means that the store refused for good: the waiters fail at once,
+   * and `unlock` is called only once.
    */
   abstract tryLock(lock: SimpleLock): Promise<bigint | undefined>;
 

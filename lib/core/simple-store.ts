@@ -10,6 +10,8 @@ interface Line {
   readonly key: string;
   readonly waiters: Set<Claim>;
   readonly tries: Set<Claim>;
+  /** The waiters that came after the last request was sent. */
+  readonly latecomers: Set<Claim>;
   /** When the last request that the store answered was sent. */
   heardAtMonoMs: number | undefined;
   running: boolean;
@@ -29,7 +31,7 @@ export class SimpleStore implements LockStore {
     private readonly backend: SimpleLockBackend,
     private readonly context: StoreContext,
   ) {
-    this.calls = new SimpleCalls(backend, context, () => this.lines.forEach((line) => void this.serve(line)));
+    this.calls = new SimpleCalls(backend, context, (key) => this.resume(key));
     this.holds = new SimpleHolds(backend, this.calls, context);
   }
 
@@ -38,10 +40,19 @@ export class SimpleStore implements LockStore {
     let line = this.lines.get(key);
     if (!line) {
       const nudge = new AbortController();
-      line = { key, waiters: new Set(), tries: new Set(), heardAtMonoMs: undefined, running: false, nudge };
+      line = {
+        key,
+        waiters: new Set(),
+        tries: new Set(),
+        latecomers: new Set(),
+        heardAtMonoMs: undefined,
+        running: false,
+        nudge,
+      };
       this.lines.set(key, line);
     }
     line.waiters.add(claim);
+    line.latecomers.add(claim);
     if (claim.tryOnly) {
       line.tries.add(claim);
       line.nudge.abort();
@@ -99,6 +110,7 @@ export class SimpleStore implements LockStore {
   private leaveLine(claim: Claim): void {
     const line = this.lines.get(claim.key);
     line?.tries.delete(claim);
+    line?.latecomers.delete(claim);
     if (!line?.waiters.delete(claim) || line.waiters.size > 0) return;
     this.lines.delete(claim.key);
     line.nudge.abort();
@@ -109,10 +121,14 @@ export class SimpleStore implements LockStore {
     if (heardAtMonoMs !== undefined) for (const claim of claims) this.holds.confirm(claim, heardAtMonoMs);
   }
 
+  private resume(key: string | undefined): void {
+    for (const line of key === undefined ? this.lines.values() : [this.lines.get(key)]) if (line) void this.serve(line);
+  }
+
   private async serve(line: Line): Promise<void> {
     if (line.running) return;
     line.running = true;
-    for (let [first] = line.waiters; first && !this.calls.behind; [first] = line.waiters) {
+    for (let [first] = line.waiters; first && !this.calls.isBehind(line.key); [first] = line.waiters) {
       if (line.nudge.signal.aborted) line.nudge = new AbortController();
       if (await this.calls.beforeClose(this.attempt(line, first))) await this.pause(line);
     }
@@ -139,6 +155,7 @@ export class SimpleStore implements LockStore {
     };
     // A try that comes after the request has left must not be refused on its answer.
     const tries = [...line.tries];
+    line.latecomers.clear();
     let refusal: LockBackendError | undefined;
     const tried = (async () => await this.backend.tryLock(lock))().catch((error: unknown) => {
       if (error instanceof LockBackendError) refusal = error;
@@ -146,10 +163,13 @@ export class SimpleStore implements LockStore {
     });
     const answer = await this.calls.call(() => tried);
     if (refusal) {
-      for (const waiter of [...line.waiters]) {
+      // A latecomer gets a try of its own, as the cause may have been mended since.
+      for (const waiter of [...line.waiters].filter((each) => !line.latecomers.has(each))) {
         this.leaveLine(waiter);
         waiter.fail(refusal);
       }
+      // The refusal may be of a step after the grant. Only once, or the key's next callers would not fail at once.
+      await this.calls.tryUnlock(lock);
       return false;
     }
     if (!answer) {

@@ -1,7 +1,7 @@
 import { Injectable } from '@nestjs/common';
 import { Test } from '@nestjs/testing';
 import { DistributedLockModule, LockLostError, LockUsageError, ReadLocked, Semaphore } from 'nestjs-distributed-lock';
-import { LeaderOnly, LockService, type SimpleLock, SimpleLockBackend } from 'nestjs-distributed-lock';
+import { LeaderOnly, LockBackendError, LockService, type SimpleLock, SimpleLockBackend } from 'nestjs-distributed-lock';
 import { describe, expect, it } from 'vitest';
 import { until } from '../support/index.js';
 import { App, assertRising, Gauge, LEASE_MS, Pending, sleep, times } from './helpers.js';
@@ -149,6 +149,18 @@ describe.concurrent('A tryLock that is still on its way', () => {
     expect(await app.withLock('k', ({ token }) => [token, backend.rows.size])).toEqual([2n * 64n, 1]);
   });
 
+  it('has its grant freed when it ends in a refusal, which fails only the callers that came before it', async () => {
+    let late: Promise<unknown> | undefined;
+    const backend = withFirstTry(async (_, take) => {
+      await take();
+      late = app.withLock('k', () => 'ran', { label: 'a claim of its own', wait: LEASE_MS });
+      throw new LockBackendError('no right to draw a token');
+    });
+    await using app = new App(backend, { lease: '5m' });
+    await expect(app.acquire('k')).rejects.toThrow('no right to draw a token');
+    expect(await late).toBe('ran');
+  });
+
   it('has its grant freed before the back end is closed', async () => {
     const backend = withFirstTry(async (_, take) => {
       const token = await take();
@@ -183,6 +195,54 @@ describe.concurrent('A tryLock that is still on its way', () => {
     await expect(app.acquire('k', { wait: 100 })).rejects.toMatchObject({ code: 'LOCK_BACKEND' });
     await until(() => granted);
     await until(() => backend.rows.size === 0);
+  });
+});
+
+describe.concurrent('A store that fails for some keys', () => {
+  /** Its keys that start with `bad` fail until it is mended. */
+  class ShardedLock extends MinimalLock {
+    mended = false;
+    failedUnlocks = 0;
+    readonly failedTries: string[] = [];
+
+    override async tryLock(lock: SimpleLock) {
+      if (this.mended || !lock.key.startsWith('bad')) return super.tryLock(lock);
+      this.failedTries.push(lock.key);
+      throw new Error('this shard is down');
+    }
+
+    override async unlock(lock: SimpleLock) {
+      if (this.mended || !lock.key.startsWith('bad')) return super.unlock(lock);
+      this.failedUnlocks++;
+      throw new Error('this shard is down');
+    }
+  }
+
+  it('serves the other keys, and the failing one once its unlock has gone through', async () => {
+    const backend = new ShardedLock();
+    await using app = new App(backend, { lease: '5m' });
+    const bad = new Pending(app.acquire('bad'));
+    await until(() => backend.failedUnlocks > 0);
+
+    expect(await app.withLock('good', () => 'ran', { wait: LEASE_MS })).toBe('ran');
+    await expect(app.acquire('bad', { wait: 300 })).rejects.toMatchObject({ code: 'LOCK_BACKEND' });
+
+    expect(backend.failedTries).toEqual(['bad']);
+    backend.mended = true;
+    await bad.outcome();
+  });
+
+  it('tries no more keys while 1,000 have an unlock outstanding', async () => {
+    const backend = new ShardedLock();
+    await using app = new App(backend, { lease: '5m' });
+    await Promise.allSettled(times(1000, (i) => app.acquire(`bad${i}`, { wait: 50 })));
+
+    const next = new Pending(app.acquire('bad too'));
+    await next.assertStillWaiting();
+
+    expect(backend.failedTries).toHaveLength(1000);
+    backend.mended = true;
+    await next.outcome();
   });
 });
 
