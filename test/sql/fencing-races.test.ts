@@ -63,6 +63,26 @@ for (const { name, needs } of DATABASES) {
       expect(await app.balances()).toEqual([3, 0]);
     });
 
+    it('does not deadlock with a rival over a nested key that was taken before the transaction', async () => {
+      await using app = await startBank(name);
+      const { bank, locks } = app;
+      const takeOne = () => locks.withLock('stock', () => fencedTransaction(bank, (tx) => deposit(tx, 1)));
+      const inside = gate();
+      const rival = inside.opened.then(takeOne);
+
+      await locks.withLock(['order', 'stock'], () =>
+        fencedTransaction(bank, async () => {
+          await takeOne();
+          inside.open();
+          await until(async () => (await locks.inspect('stock')).waiters.length === 1);
+          await takeOne();
+        }),
+      );
+      await rival;
+
+      expect(await app.balances()).toEqual([3, 0]);
+    });
+
     it('refuses a commit from inside the work, which would wait for itself', async () => {
       await using app = await startBank(name);
       const work = (tx: EntityManager) => deposit(tx, 1).then(() => tx.queryRunner!.commitTransaction());
