@@ -17,7 +17,7 @@ export interface LockErrorOptions {
   readonly cause?: unknown;
 }
 
-/** The key stayed busy for all of `wait`. The work did not run. */
+/** The key stayed busy for all of `wait`. That call's work did not run. */
 export class LockTimeoutError extends LockError {
   readonly code = 'LOCK_TIMEOUT';
 }
@@ -27,17 +27,17 @@ export class LockLostError extends LockError {
   readonly code = 'LOCK_LOST';
 }
 
-/** The store is unreachable or refused the request, or the application is shutting down. The work did not run. */
+/** The store is unreachable or refused the request, or the application is shutting down. That call's work did not run. */
 export class LockBackendError extends LockError {
   readonly code = 'LOCK_BACKEND';
 }
 
-/** This process already has `maxWaiters` callers waiting. The work did not run. */
+/** This process already has `maxWaiters` callers waiting. That call's work did not run. */
 export class LockOverloadError extends LockError {
   readonly code = 'LOCK_OVERLOAD';
 }
 
-/** The key is empty, too long or not text, or a part of its template is missing. The work did not run. */
+/** The key is empty, too long or not text, or a part of its template is missing. That call's work did not run. */
 export class LockKeyError extends LockError {
   readonly code = 'LOCK_KEY';
 }
