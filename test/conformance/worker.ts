@@ -32,8 +32,12 @@ async function heapBytes(): Promise<number> {
 
 /** How far the heap stays above `before`. A store may keep a claim that it is unsure of, or an idle key, for a while. */
 async function lastingGrowth(before: number, allowedBytes: number): Promise<number> {
-  for (let tries = 0; tries < 40 && (await heapBytes()) - before > allowedBytes; tries++) await sleep(500);
-  return (await heapBytes()) - before;
+  for (let tries = 1; ; tries++) {
+    // Measured once per try: a second look could meet ZooKeeper's back end with a thousand removals of idle keys in flight.
+    const grown = (await heapBytes()) - before;
+    if (grown <= allowedBytes || tries === 40) return grown;
+    await sleep(500);
+  }
 }
 
 const roles = {
