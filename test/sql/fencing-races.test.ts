@@ -1,7 +1,7 @@
 import 'reflect-metadata';
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import { Logger } from '@nestjs/common';
-import { LeaderOnly, LockLostError, LockUsageError } from 'nestjs-distributed-lock';
+import { detach, LeaderOnly, LockLostError, LockUsageError } from 'nestjs-distributed-lock';
 import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { fencedTransaction } from 'nestjs-distributed-lock/typeorm';
 import type { EntityManager } from 'typeorm';
@@ -274,6 +274,52 @@ for (const { name, needs } of DATABASES) {
       expect(await app.balances()).toEqual([0, 0]);
     });
 
+    it('ends the wait of a detached call that the other transaction awaits', async () => {
+      await using app = await startBank(name, LEASE_MS);
+      const { bank } = app;
+      const jobs = app.locks.attach(new Jobs());
+      const pay = async (tx: EntityManager) => {
+        await fencedTransaction(tx, () => deposit(tx, 1));
+        await detach(() => jobs.run(() => fencedTransaction(bank, (inner) => deposit(inner, 10))));
+      };
+
+      await expect(jobs.run(() => bank.transaction(pay))).rejects.toThrow(LockUsageError);
+
+      expect(await app.balances()).toEqual([0, 0]);
+    });
+
+    it('lets a call join with a key that an earlier one brought into the transaction', async () => {
+      await using app = await startBank(name);
+      const { bank, locks } = app;
+      const take = () => locks.withLock('stock', () => fencedTransaction(bank, (tx) => deposit(tx, 1)));
+      const order = async (tx: EntityManager) => {
+        await fencedTransaction(tx, take);
+        await take();
+        expect(await balanceOf(tx)).toBe(2);
+        await undo();
+      };
+
+      const call = locks.withLock('stock', () => locks.withLock('order', () => bank.transaction(order)));
+
+      await expect(call).rejects.toThrow('undo');
+      expect(await app.balances()).toEqual([0, 0]);
+    });
+
+    it('lets a parent join as soon as the branch that fenced its transaction has returned', async () => {
+      await using app = await startBank(name, 3_600_000);
+      const { bank, locks } = app;
+      const fenced = gate();
+      const pay = async (tx: EntityManager) => {
+        const branch = locks.withLock('a', () => fencedTransaction(tx, () => (fenced.open(), deposit(tx, 1))));
+        await fenced.opened;
+        await Promise.all([branch, fencedTransaction(bank, (inner) => deposit(inner, 1, 2))]);
+      };
+
+      await locks.withLock('a', () => bank.transaction(pay));
+
+      expect(await app.balances()).toEqual([1, 1]);
+    });
+
     it('ends the wait of a call that may be waiting for its own transaction, and joins inside run()', async () => {
       await using app = await startBank(name, LEASE_MS);
       const { bank } = app;
@@ -294,6 +340,25 @@ for (const { name, needs } of DATABASES) {
 
 for (const { name, needs } of SERVERS) {
   describe.skipIf(lacks(...needs)).concurrent(`the edges of a fenced transaction on a ${name} server`, () => {
+    it("serves a call that is given the DataSource amid a stream of the same leader's own transactions", async () => {
+      await using app = await startBank(name);
+      const { bank } = app;
+      const jobs = app.locks.attach(new Jobs());
+      let [served, commits] = [false, 0];
+      const pay = (tx: EntityManager) => fencedTransaction(tx, () => deposit(tx, 1).then(() => sleep(20)));
+      const stream = async () => {
+        for (; !served && commits < 100; commits++) await jobs.run(() => bank.transaction(pay));
+      };
+      const streams = Promise.all([stream(), stream(), stream()]);
+      await until(() => commits > 2);
+
+      await jobs.run(() => fencedTransaction(bank, (tx) => deposit(tx, 1, 2)));
+
+      served = true;
+      await streams;
+      expect(commits).toBeLessThan(100);
+    });
+
     it("commits none of the statements that a deadlock's victim sent side by side", async () => {
       await using app = await startBank(name);
       const { bank, locks } = app;

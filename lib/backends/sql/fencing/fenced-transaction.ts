@@ -33,6 +33,12 @@ interface Call<T> {
 
 const LEVELS = ['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'];
 
+/** Another call chain may be waiting for this call too, through `detach` or a shared promise. */
+const LEASES_FOR_STRANGERS = 3;
+
+/** A transaction becomes the caller's when the branch that fenced it returns, and nothing announces that. */
+const LOOK_AGAIN_MS = 100;
+
 const fenceOfRunner = new WeakMap<QueryRunner, Fence>();
 /** The application's own transactions that a lock has fenced. Until one ends, a second would wait for its rows. */
 const loansOfLock = new WeakMap<Lock, Loan[]>();
@@ -109,7 +115,7 @@ async function runInOwn<T>(call: Call<T>): Promise<Awaited<T>> {
 }
 
 function runInOpen<T>(call: Call<T>, runner: QueryRunner): Promise<Awaited<T>> {
-  const { dataSource, database, grip, work } = call;
+  const { dataSource, database, grip } = call;
   const { key, leaseMs } = grip.lock;
   const waitsFor = (outer: Fence): boolean =>
     outer.runner !== runner && outer.runner.connection === dataSource && outer.state === 'open' && outer.blocks(grip);
@@ -128,43 +134,49 @@ function runInOpen<T>(call: Call<T>, runner: QueryRunner): Promise<Awaited<T>> {
     fenceOfRunner.set(runner, (fence = loan.fence));
     loanOfFence.set(fence, loan);
   }
+  loanOfFence.get(fence)?.addLender();
+  return join(call, fence);
+}
+
+/** The transaction keeps the call's fence rows, so later calls with the same lock must be able to find it. */
+function join<T>({ grip, work }: Call<T>, fence: Fence): Promise<Awaited<T>> {
   const loan = loanOfFence.get(fence);
-  if (loan) {
-    loan.addLender();
-    for (const lock of grip.handles) loansOfLock.set(lock, [...new Set([...openLoans(lock), loan])]);
-  }
+  if (loan) for (const lock of grip.handles) loansOfLock.set(lock, [...new Set([...openLoans(lock), loan])]);
   return fence.run(grip, work);
 }
 
-function ownWaitError({ key, leaseMs }: Lock): LockUsageError {
+function ownWaitError({ key }: Lock, waitedMs: number): LockUsageError {
   return new LockUsageError(
     `Cannot fence a transaction with ${quote(key)}: another that was fenced with the same lock stayed open for ` +
-      `${leaseMs} ms, and may be waiting for this call. To join it, pass its EntityManager, or open it inside lock.run().`,
+      `${waitedMs} ms, and may be waiting for this call. To join it, pass its EntityManager, or open it inside lock.run().`,
     { key },
   );
 }
 
 /** Joins the application's transaction that has the call's fence rows if it is the caller's, and else waits for it. */
 async function runBesideLoans<T>(call: Call<T>): Promise<Awaited<T>> {
-  const { dataSource, grip, work } = call;
-  for (let overdue: Loan | undefined; ;) {
-    const loans = grip.handles
-      .flatMap(openLoans)
-      .filter(({ fence }) => fence.runner.connection === dataSource && fence.blocks(grip));
-    const own = loans.find((loan) => loan.isCallers);
-    if (own) return await own.fence.run(grip, work);
-    const loan = loans.find(({ fence }) => fence.state === 'open');
+  const { dataSource, grip } = call;
+  const { leaseMs } = grip.lock;
+  const blocking = (): Loan[] =>
+    grip.handles.flatMap(openLoans).filter(({ fence }) => fence.runner.connection === dataSource && fence.blocks(grip));
+  // Later ones are met in the database's queue. Waiting for them here, a call would starve behind a steady stream.
+  const earlier = blocking();
+  for (let awaited: Loan | undefined, waitedMs = 0; ; waitedMs += LOOK_AGAIN_MS) {
+    const own = blocking().find((loan) => loan.isCallers);
+    if (own) return await join(call, own.fence);
+    const loan = earlier.find(({ fence }) => fence.state === 'open');
     if (!loan) return await runInOwn(call);
+    if (loan !== awaited) [awaited, waitedMs] = [loan, 0];
     // In the database nothing would end this wait: it sees no deadlock, and the heartbeat keeps the other one open.
-    if (loan === overdue && !loan.isStrangers) throw ownWaitError(grip.lock);
-    if (!(await within(grip.lock.leaseMs, loan.freed))) overdue = loan;
+    if (waitedMs >= leaseMs * (loan.isStrangers ? LEASES_FOR_STRANGERS : 1)) throw ownWaitError(grip.lock, waitedMs);
+    await within(LOOK_AGAIN_MS, loan.freed);
   }
 }
 
 function runFenced<T>(call: Call<T>, given: QueryRunner | undefined): Promise<Awaited<T>> {
-  const { dataSource, grip, work } = call;
   if (given?.isTransactionActive) return runInOpen(call, given);
-  return chainFence(dataSource)?.run(grip, work) ?? runBesideLoans(call);
+  const fence = chainFence(call.dataSource);
+  return fence ? join(call, fence) : runBesideLoans(call);
 }
 
 /**
