@@ -5,6 +5,8 @@ import { SimpleCalls } from './simple-calls.js';
 import { SimpleHolds } from './simple-holds.js';
 import { within } from './timing.js';
 
+const STALLED = 'an unlock has not gone through';
+
 /** This application's waiters for one key. Only the first asks the store. */
 interface Line {
   readonly key: string;
@@ -15,6 +17,8 @@ interface Line {
   /** When the last request that the store answered was sent. */
   heardAtMonoMs: number | undefined;
   running: boolean;
+  /** Set from when the key falls behind until the store answers for it. */
+  stalled: boolean;
   /** Aborted when there is a reason to try again at once. */
   nudge: AbortController;
 }
@@ -47,12 +51,14 @@ export class SimpleStore implements LockStore {
         latecomers: new Set(),
         heardAtMonoMs: undefined,
         running: false,
+        stalled: false,
         nudge,
       };
       this.lines.set(key, line);
     }
     line.waiters.add(claim);
     line.latecomers.add(claim);
+    if (line.stalled) claim.holdBack(STALLED);
     if (claim.tryOnly) {
       line.tries.add(claim);
       line.nudge.abort();
@@ -133,6 +139,13 @@ export class SimpleStore implements LockStore {
       if (await this.calls.beforeClose(this.attempt(line, first))) await this.pause(line);
     }
     line.running = false;
+    if (line.waiters.size > 0) this.stall(line, true);
+  }
+
+  /** Other keys may end the outage, and a wait that ends meanwhile must still blame the store. */
+  private stall(line: Line, stalled: boolean): void {
+    if (line.stalled !== stalled) for (const claim of line.waiters) claim.holdBack(stalled ? STALLED : undefined);
+    line.stalled = stalled;
   }
 
   /** Gives `true` if the key is taken now, by `claim` or by somebody else. */
@@ -179,6 +192,7 @@ export class SimpleStore implements LockStore {
       tried.then((token) => token !== undefined && unlockAgain(), unlockAgain);
       return false;
     }
+    this.stall(line, false);
     const firstAnswer = line.heardAtMonoMs === undefined;
     line.heardAtMonoMs = sentAtMonoMs;
     if (answer.result === undefined) {

@@ -28,6 +28,7 @@ export class Candidacy {
 
   private readonly leadership: Leadership;
   private readonly calls = new Set<Promise<unknown>>();
+  private readonly bootEndsAtMonoMs = performance.now() + FIRST_OUTCOME_POLLS.count * FIRST_OUTCOME_POLLS.delay;
   private term: Lock | undefined;
   private firstOutcome: Promise<unknown> | undefined;
 
@@ -65,8 +66,10 @@ export class Candidacy {
   private awaitFirstOutcome(): Promise<unknown> {
     const victory = this.leadership.isLeader$.pipe(filter(Boolean));
     const defeat = defer(() => this.locks.inspect(this.name, { backend: this.options.backend })).pipe(
-      // A back end that cannot name its holders shows no defeat, and the victory may be on its way.
-      catchError((error: unknown) => (error instanceof LockUsageError ? EMPTY : throwError(() => error))),
+      // A back end that cannot name its holders shows no defeat. Right after boot, the victory may be on its way.
+      catchError((error: unknown) =>
+        error instanceof LockUsageError && performance.now() < this.bootEndsAtMonoMs ? EMPTY : throwError(() => error),
+      ),
       repeat(FIRST_OUTCOME_POLLS),
       filter(showsDefeat),
       // Twice, since the waiter may be another application in this process, while our own grant is on its way.

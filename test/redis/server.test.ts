@@ -3,7 +3,7 @@ import { LockBackendError, LockLostError } from 'nestjs-distributed-lock';
 import { redisSimpleBackend } from 'nestjs-distributed-lock/redis';
 import { describe, expect, it } from 'vitest';
 import { lacks, startProxy, startRedis, until } from '../support/index.js';
-import { addDocumentedUser, clientOf, command, connected, fair, LEASE_MS } from './helpers.js';
+import { addDocumentedUser, App, clientOf, command, connected, fair, LEASE_MS } from './helpers.js';
 import { Pending, redisKey, sleep, splitClient } from './helpers.js';
 
 describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
@@ -96,6 +96,21 @@ describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
     await using app = await fair(server.url);
     await command(server, 'HSET', 'nestjs-lock:{0}meta', 'token', '8000000000000000');
     expect(await app.withLock('k', ({ token }) => token)).toBe(8_000_000_000_000_001n * 64n);
+  });
+
+  it('is not stormed by the simple back end while it turns connections away', async () => {
+    await using server = await startRedis();
+    using admin = clientOf(server.url);
+    await admin.config('SET', 'maxclients', 1);
+    await using app = new App(redisSimpleBackend(server.url));
+    const startedAtMs = performance.now();
+
+    for (let index = 0; index < 100; index++) {
+      await expect(app.acquire(`k${index}`, { wait: 5 })).rejects.toThrow(LockBackendError);
+    }
+
+    const rejected = Number(/rejected_connections:(\d+)/.exec(await admin.info('stats'))[1]);
+    expect(rejected).toBeLessThan(3 + (performance.now() - startedAtMs) / 100);
   });
 
   it('loses nothing to SCRIPT FLUSH', async () => {

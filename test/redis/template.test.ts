@@ -104,6 +104,26 @@ describe.concurrent('A back end with only tryLock, waitLock and unlock', () => {
     expect(results.sort()).toEqual(['ran', undefined]);
   });
 
+  it("does not keep a follower's first tick until it leads, long after boot", async () => {
+    class Job {
+      @LeaderOnly() async tick() {
+        return 'ran';
+      }
+    }
+    const backend = new MinimalLock();
+    const [a, b] = times(2, () => new LockService({ backend, lease: '5m' }));
+    expect(await a.attach(new Job()).tick()).toBe('ran');
+    const follower = b.attach(new Job());
+    // Longer than the time after boot in which a call waits for the election.
+    await sleep(2100);
+
+    const tick = follower.tick();
+    await a.close();
+
+    expect(await tick).toBeUndefined();
+    await b.close();
+  });
+
   it('refuses a read lock and a semaphore', async () => {
     await using app = new App(new MinimalLock());
     const refusal = { code: 'LOCK_USAGE', message: expect.stringMatching(/MinimalLock.*exclusive/s) };
@@ -230,6 +250,21 @@ describe.concurrent('A store that fails for some keys', () => {
     expect(backend.failedTries).toEqual(['bad']);
     backend.mended = true;
     await bad.outcome();
+  });
+
+  it('does not call a key busy whose unlock fails, while the other keys show that the store answers', async () => {
+    const backend = new ShardedLock();
+    backend.mended = true;
+    await using app = new App(backend, { lease: '5m' });
+    const held = await app.acquire('bad');
+    const waiter = new Pending(app.acquire('bad', { wait: LEASE_MS }));
+    await waiter.assertStillWaiting();
+    backend.mended = false;
+    await held.release();
+
+    await until(async () => (await app.canTake('good')) && waiter.settled);
+
+    await expect(waiter.outcome()).rejects.toMatchObject({ code: 'LOCK_BACKEND' });
   });
 
   it('tries no more keys while 1,000 have an unlock outstanding', async () => {

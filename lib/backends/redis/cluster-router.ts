@@ -88,7 +88,7 @@ class ClusterRouter implements Router {
   private linkTo(address: string): Promise<Link> {
     if (this.closed) return Promise.reject(closedError());
     const known = this.links.get(address);
-    if (known && !known.failure) return known.ready;
+    if (known && !known.spent) return known.ready;
     const node = { ...this.template.options.redisOptions, ...splitAddress(address) };
     const link = new Link((options) => new Redis({ ...node, ...options }), this.settings);
     link.watchers.add({ onLinkDown: () => this.suspect() });

@@ -1,7 +1,7 @@
 import { inspect } from 'node:util';
 import type { Redis, RedisOptions } from 'ioredis';
 import type { StoreContext } from '../../core/backend.js';
-import { redact, singleUseOptions } from './clients.js';
+import { isRefusal, redact, singleUseOptions } from './clients.js';
 import type { Result } from './protocol.js';
 import { Replication, type ReplicaPolicy } from './replication.js';
 import { scriptFor, type Script } from './script.js';
@@ -16,6 +16,8 @@ export interface LinkSettings {
   readonly channel: string | undefined;
   /** A server that leaves a request unanswered this long counts as gone. */
   readonly silenceMs: number;
+  /** The least time between two attempts to reach a server, for callers that do not back off by themselves. */
+  readonly reconnectMs: number;
   readonly replicas: ReplicaPolicy;
   onNews(message: string): void;
   warn(message: string): void;
@@ -50,6 +52,7 @@ export class Link {
   private readonly subscriber: Redis | undefined;
   private readonly watchdog: NodeJS.Timeout;
   private readonly script: Script;
+  private readonly madeAtMonoMs = performance.now();
   private scriptSent = false;
   private probedAtMonoMs = 0;
 
@@ -68,6 +71,13 @@ export class Link {
     this.ready = this.open().catch((error: unknown) => {
       throw this.fail(error);
     });
+  }
+
+  /** Whether it has failed, and a new link may be tried. A refusal is not repeated from memory, as it fails callers. */
+  get spent(): boolean {
+    const { failure } = this;
+    if (!failure) return false;
+    return isRefusal(failure) || performance.now() - this.madeAtMonoMs >= this.settings.reconnectMs;
   }
 
   /** One more connection, not yet connected, that ends the link when it fails. */

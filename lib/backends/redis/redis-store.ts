@@ -39,6 +39,7 @@ export class RedisStore implements LockStore {
       prefix: layout.prefix,
       channel: layout.channels + context.owner.id,
       silenceMs: silenceMsOf(context),
+      reconnectMs: 0,
       replicas,
       onNews: (message) => this.onNews(message),
       warn: (message) => context.warn(message),

@@ -45,7 +45,7 @@ export class SingleRouter implements Router {
 
   linkFor(): Promise<Link> {
     if (this.closed) return Promise.reject(closedError());
-    if (!this.link || this.link.failure) {
+    if (!this.link || this.link.spent) {
       this.misses = this.link?.failure?.message.startsWith('All sentinels are unreachable') ? this.misses + 1 : 0;
       const sentinelCommandTimeout = discoveryMs(this.misses, this.settings.silenceMs);
       this.link = new Link((options) => this.template.duplicate({ ...options, sentinelCommandTimeout }), this.settings);

@@ -68,6 +68,7 @@ class RedisSimpleLock extends SimpleLockBackend {
       prefix,
       channel: undefined,
       silenceMs: silenceMsOf(context),
+      reconnectMs: 100,
       replicas: new ReplicaPolicy(0),
       onNews: () => undefined,
       warn: (message) => context.warn(message),
