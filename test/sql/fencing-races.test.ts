@@ -344,6 +344,7 @@ for (const { name, needs } of SERVERS) {
       await using app = await startBank(name);
       const { bank } = app;
       const jobs = app.locks.attach(new Jobs());
+      await Promise.all([1, 2, 3, 4].map(() => balanceOf(bank)));
       let [served, commits] = [false, 0];
       const pay = (tx: EntityManager) => fencedTransaction(tx, () => deposit(tx, 1).then(() => sleep(20)));
       const stream = async () => {
@@ -357,6 +358,31 @@ for (const { name, needs } of SERVERS) {
       served = true;
       await streams;
       expect(commits).toBeLessThan(100);
+    });
+
+    it("ends the wait for a fence row that the caller's own transaction took first", async () => {
+      await using app = await startBank(name, LEASE_MS);
+      const { bank, locks } = app;
+      const [begun, fenced] = [gate(), gate()];
+      const pay = async (tx: EntityManager) => {
+        // Holds the next transaction up until this one has the row. MySQL's own limit is 50 s.
+        bank.subscribers.push({
+          afterTransactionStart: async ({ queryRunner }) => {
+            if (name === 'mysql') await queryRunner.query('SET innodb_lock_wait_timeout = 1');
+            begun.open();
+            await fenced.opened;
+          },
+        });
+        const second = fencedTransaction(bank, (inner) => deposit(inner, 10));
+        await begun.opened;
+        await fencedTransaction(tx, () => (fenced.open(), deposit(tx, 1)));
+        await second;
+      };
+
+      const call = locks.withLock('a', () => bank.transaction(pay));
+
+      await expect(call).rejects.toMatchObject({ code: 'LOCK_BACKEND', message: expect.stringContaining('fence row') });
+      expect(await app.balances()).toEqual([0, 0]);
     });
 
     it("commits none of the statements that a deadlock's victim sent side by side", async () => {
@@ -417,4 +443,17 @@ it("commits nothing after a statement has made SQLite roll back, in its own tran
   await expect(app.bank.transaction((tx) => fencedTransaction(tx, lock, work))).rejects.toThrow('UNIQUE');
 
   expect(await app.balances()).toEqual([0, 0]);
+});
+
+it.skipIf(lacks('postgres'))("leaves PostgreSQL's lock_timeout as the application set it, for the work", async () => {
+  await using app = await startBank('postgres');
+  const seenWith = (setting: string) =>
+    app.locks.withLock('a', () =>
+      app.bank.transaction(async (tx) => {
+        await tx.query(`SET LOCAL lock_timeout = '${setting}'`);
+        return (await fencedTransaction(tx, () => tx.query('SHOW lock_timeout')))[0].lock_timeout;
+      }),
+    );
+
+  expect([await seenWith('0'), await seenWith('7s')]).toEqual(['0', '7s']);
 });

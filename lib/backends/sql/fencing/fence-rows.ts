@@ -1,7 +1,7 @@
 import type { QueryRunner } from 'typeorm';
 import { LockBackendError, LockLostError, quote, toError } from '../../../core/errors.js';
 import type { Lock } from '../../../core/lock.js';
-import type { Database, Row } from '../database.js';
+import { codeOf, type Database, type Row } from '../database.js';
 import { Link } from '../link.js';
 import { toSeconds } from '../mysql.js';
 import { createFenceTable, type Tables } from '../tables.js';
@@ -12,6 +12,11 @@ export type Send = (sql: string) => Promise<unknown>;
 
 const CREATE_TIMEOUT_MS = 10_000;
 const MYSQL_STATUS_IN_TRANSACTION = 1;
+const LONGEST_POSTGRES_TIMEOUT_MS = 2 ** 31 - 1;
+const ROW_WAIT_TIMEOUTS = new Set(['55P03', 'ER_LOCK_WAIT_TIMEOUT']);
+
+/** How long to wait for a live holder's transaction, which may itself be waiting for this call. */
+export const LEASES_OF_PATIENCE = 3;
 
 /** Has the server end the transaction once it has been idle for `idleMs`. Returns what undoes that after its end. */
 export async function boundIdleTime({ dialect }: Database, send: Send, idleMs: number): Promise<string | undefined> {
@@ -47,14 +52,22 @@ async function createTable(database: Database, tables: Tables, send: Send): Prom
   }
 }
 
-async function raiseOne(database: Database, tables: Tables, send: Send, key: string, token: bigint): Promise<void> {
+async function raiseOne(
+  database: Database,
+  tables: Tables,
+  send: Send,
+  key: string,
+  token: bigint,
+  waitMs?: number,
+): Promise<void> {
   const { dialect } = database;
   const { fences } = tables;
   const bytes = dialect.bytes(key);
-  await send(
+  const raise =
     `INSERT INTO ${fences} (lock_key, token) VALUES (${bytes}, ${token}) ` +
-      `${dialect.onConflict('lock_key')} token = ${dialect.greatest(`${fences}.token`, String(token))}`,
-  );
+    `${dialect.onConflict('lock_key')} token = ${dialect.greatest(`${fences}.token`, String(token))}`;
+  // In one request, so that no statement of the work runs under our limit.
+  await send(waitMs ? `SET LOCAL lock_timeout = ${waitMs}; ${raise}; SET LOCAL lock_timeout = 0` : raise);
   // As text, since drivers round a BIGINT. FOR UPDATE, since MySQL would otherwise read an older snapshot.
   const [text, lockClause] = dialect.name === 'mysql' ? ['CHAR', ' FOR UPDATE'] : ['TEXT', ''];
   const select = `SELECT CAST(token AS ${text}) AS token FROM ${fences} WHERE lock_key = ${bytes}${lockClause}`;
@@ -67,21 +80,34 @@ async function raiseOne(database: Database, tables: Tables, send: Send, key: str
   );
 }
 
+function rowWaitError(key: string, cause: unknown): LockBackendError {
+  return new LockBackendError(
+    `Cannot fence a transaction with ${quote(key)}: another kept its fence row for too long, and may be waiting for ` +
+      'this call. To join that one, pass its EntityManager.',
+    { key, cause },
+  );
+}
+
 /**
  * Raises the row of each key to the holder's token, or throws a `LockLostError` if a higher one is there. The rows stay
  * locked until the transaction ends. The keys are sorted, so two transactions never wait for each other's.
  */
 export async function raiseFences(database: Database, tables: Tables, send: Send, lock: Lock): Promise<void> {
   const { dialect } = database;
+  let waitMs: number | undefined;
   if (dialect.name === 'postgres') {
     // An error would abort the transaction, so PostgreSQL is asked first.
     const name = `convert_from(${dialect.bytes(tables.fences)}, 'UTF8')`;
-    const missing = (await send(`SELECT 1 WHERE to_regclass(${name}) IS NULL`)) as Row[];
-    if (missing.length > 0) await createTable(database, tables, send);
+    const ask = `SELECT to_regclass(${name})::text AS found, current_setting('lock_timeout') AS bound`;
+    const [{ found, bound } = {}] = (await send(ask)) as Row[];
+    if (!found) await createTable(database, tables, send);
+    // Unlike MySQL, it would wait for a row for good.
+    if (bound === '0') waitMs = Math.min(LEASES_OF_PATIENCE * lock.leaseMs, LONGEST_POSTGRES_TIMEOUT_MS);
   }
   for (const key of lock.keys) {
-    const raise = (): Promise<void> => raiseOne(database, tables, send, key, lock.tokenFor(key));
+    const raise = (): Promise<void> => raiseOne(database, tables, send, key, lock.tokenFor(key), waitMs);
     await raise().catch(async (error: unknown) => {
+      if (ROW_WAIT_TIMEOUTS.has(codeOf(error))) throw rowWaitError(key, error);
       if (error instanceof LockLostError || !dialect.isMissingTable(error)) throw error;
       await createTable(database, tables, send);
       await raise();

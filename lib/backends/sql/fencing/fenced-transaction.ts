@@ -7,6 +7,7 @@ import { checkOptionNames } from '../../../core/values.js';
 import { databaseOf, describeSource, isTypeorm } from '../data-source.js';
 import type { Database } from '../database.js';
 import { parsePrefix, tablesOf } from '../tables.js';
+import { LEASES_OF_PATIENCE } from './fence-rows.js';
 import { enclosingFences, Fence } from './fence.js';
 import { Grip, lossOf } from './grip.js';
 import { Loan } from './loan.js';
@@ -32,9 +33,6 @@ interface Call<T> {
 }
 
 const LEVELS = ['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'];
-
-/** Another call chain may be waiting for this call too, through `detach` or a shared promise. */
-const LEASES_FOR_STRANGERS = 3;
 
 /** A transaction becomes the caller's when the branch that fenced it returns, and nothing announces that. */
 const LOOK_AGAIN_MS = 100;
@@ -168,7 +166,7 @@ async function runBesideLoans<T>(call: Call<T>): Promise<Awaited<T>> {
     if (!loan) return await runInOwn(call);
     if (loan !== awaited) [awaited, waitedMs] = [loan, 0];
     // In the database nothing would end this wait: it sees no deadlock, and the heartbeat keeps the other one open.
-    if (waitedMs >= leaseMs * (loan.isStrangers ? LEASES_FOR_STRANGERS : 1)) throw ownWaitError(grip.lock, waitedMs);
+    if (waitedMs >= leaseMs * (loan.isStrangers ? LEASES_OF_PATIENCE : 1)) throw ownWaitError(grip.lock, waitedMs);
     await within(LOOK_AGAIN_MS, loan.freed);
   }
 }
