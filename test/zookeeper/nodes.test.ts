@@ -41,6 +41,25 @@ describe.skipIf(lacks('zookeeper')).concurrent('ZooKeeperNodes', () => {
     await expect(nodes.set(path, '')).rejects.toMatchObject({ reason: 'NO_NODE' });
   });
 
+  it('removes a wide tree without queueing all of it ahead of the heartbeat', async (test) => {
+    const { root, start } = await stage(test);
+    const { nodes, session } = await start();
+    for (let branch = 0; branch < 30; branch++) {
+      await Promise.all(Array.from({ length: 30 }, (_, leaf) => nodes.create(`${root}/${branch}/${leaf}`)));
+    }
+    const { connection } = session;
+    const children = connection.children.bind(connection);
+    let [open, most] = [0, 0];
+    connection.children = (path) => {
+      most = Math.max(most, ++open);
+      return children(path).finally(() => open--);
+    };
+
+    expect(await nodes.remove(root, { recursive: true })).toBe(true);
+
+    expect([most, await nodes.exists(root)]).toEqual([256, false]);
+  });
+
   it('refuses bad paths and data before they can cost the shared connection', async (test) => {
     const { root, startLinked } = await stage(test);
     const { nodes, link } = await startLinked();

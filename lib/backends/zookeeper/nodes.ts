@@ -62,8 +62,14 @@ async function createNode(connection: Connection, path: string, data: Buffer, fl
 }
 
 async function removeTree(connection: Connection, path: string, version?: number): Promise<boolean> {
-  const children = (await connection.children(path)) ?? [];
-  await inBatches(children, (name) => removeTree(connection, childOf(path, name)));
+  const childrenOf = async (parent: string): Promise<string[]> =>
+    ((await connection.children(parent)) ?? []).map((name) => childOf(parent, name));
+  // Level by level, or the whole tree would queue ahead of the heartbeat that keeps this process's locks.
+  const levels: string[][] = [];
+  for (let level = await childrenOf(path); level.length > 0; level = (await inBatches(level, childrenOf)).flat()) {
+    levels.unshift(level);
+  }
+  for (const level of levels) await inBatches(level, (node) => connection.remove(node));
   return (await connection.remove(path, version)) ?? false;
 }
 
