@@ -1,8 +1,9 @@
 import { setImmediate } from 'node:timers/promises';
+import { Cluster } from 'ioredis';
 import { LockBackendError, LockLostError } from 'nestjs-distributed-lock';
 import { redisSimpleBackend } from 'nestjs-distributed-lock/redis';
 import { describe, expect, it } from 'vitest';
-import { lacks, startProxy, startRedis, until } from '../support/index.js';
+import { lacks, LOOPBACK, startProxy, startRedis, until } from '../support/index.js';
 import { addDocumentedUser, App, clientOf, command, connected, fair, LEASE_MS } from './helpers.js';
 import { Pending, redisKey, sleep, splitClient } from './helpers.js';
 
@@ -98,11 +99,14 @@ describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
     expect(await app.withLock('k', ({ token }) => token)).toBe(8_000_000_000_000_001n * 64n);
   });
 
-  it('is not stormed by the simple back end while it turns connections away', async () => {
+  it.each([
+    ['a URL', ({ url }) => url],
+    ['a Cluster', ({ port }) => new Cluster([{ host: LOOPBACK, port }], { lazyConnect: true })],
+  ])('is not stormed by the simple back end on %s while it turns connections away', async (_name, sourceOf) => {
     await using server = await startRedis();
     using admin = clientOf(server.url);
     await admin.config('SET', 'maxclients', 1);
-    await using app = new App(redisSimpleBackend(server.url));
+    await using app = new App(redisSimpleBackend(sourceOf(server)));
     const startedAtMs = performance.now();
 
     for (let index = 0; index < 100; index++) {

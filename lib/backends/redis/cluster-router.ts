@@ -1,6 +1,6 @@
 import { inspect } from 'node:util';
 import { Redis, type Cluster } from 'ioredis';
-import { discoveryMs, isCluster, redact, type Template } from './clients.js';
+import { discoveryMs, isCluster, isRefusal, redact, type Template } from './clients.js';
 import { Link, type LinkSettings } from './link.js';
 import { closedError, SingleRouter, type Router } from './router.js';
 import { SocketErrors } from './socket-errors.js';
@@ -37,6 +37,7 @@ class ClusterRouter implements Router {
   private knownNodes: string[] = [];
   private misses = 0;
   private discoveredAtMonoMs = 0;
+  private failed: { readonly cause: Error; readonly untilMonoMs: number } | undefined;
   private closed = false;
 
   constructor(
@@ -82,7 +83,9 @@ class ClusterRouter implements Router {
   }
 
   private currentSlots(): Promise<string[][]> {
-    return this.closed ? Promise.reject(closedError()) : (this.slots ??= this.discover());
+    if (this.closed) return Promise.reject(closedError());
+    if (this.failed && performance.now() < this.failed.untilMonoMs) return Promise.reject(this.failed.cause);
+    return (this.slots ??= this.discover());
   }
 
   private linkTo(address: string): Promise<Link> {
@@ -120,7 +123,9 @@ class ClusterRouter implements Router {
     } catch (error) {
       this.misses++;
       this.slots = undefined;
-      throw socketErrors.explain(nodeError ?? error);
+      const cause = redact(socketErrors.explain(nodeError ?? error));
+      if (!isRefusal(cause)) this.failed = { cause, untilMonoMs: performance.now() + this.settings.reconnectMs };
+      throw cause;
     } finally {
       this.asking = undefined;
       cluster.disconnect();
