@@ -17,9 +17,13 @@ function median(values: readonly number[]): number {
   return ((sorted[Math.floor(middle)] ?? NaN) + (sorted[Math.ceil(middle)] ?? NaN)) / 2;
 }
 
+function roundsOf({ samples }: Outcome, contender: string, figure: Figure): number[] {
+  return (samples.get(contender) ?? []).map((sample) => sample[figure]);
+}
+
 /** The median of one figure of one contender. */
-export function medianOf({ samples }: Outcome, contender: string, figure: Figure): number {
-  return median((samples.get(contender) ?? []).map((sample) => sample[figure]));
+export function medianOf(outcome: Outcome, contender: string, figure: Figure): number {
+  return median(roundsOf(outcome, contender, figure));
 }
 
 /** Three digits are more than the noise allows. */
@@ -58,9 +62,18 @@ function goalRow(outcome: Outcome, title: string, goal: Goal): string[][] {
     .filter((name) => outcome.samples.has(name))
     .reduce((best, name) => (figureOf(name) > figureOf(best) ? name : best));
   const ratio = ours / figureOf(rival);
-  const verdict =
-    goal.atLeast === undefined ? ['', ''] : [`≥ ${goal.atLeast}×`, ratio >= goal.atLeast ? 'met' : '**missed**'];
-  return [[title, `${show(ours)}/s`, `${show(figureOf(rival))}/s (${rival})`, `${show(ratio)}×`, ...verdict]];
+  const [ourRounds, rivalRounds] = [roundsOf(outcome, OURS, goal.of), roundsOf(outcome, rival, goal.of)];
+  const least = Math.min(...ourRounds) / Math.max(...rivalRounds);
+  const most = Math.max(...ourRounds) / Math.min(...rivalRounds);
+  const verdict = goal.atLeast === undefined ? ['', ''] : [`≥ ${goal.atLeast}×`, verdictOn(goal.atLeast, least, most)];
+  const ratios = `${show(ratio)}× (${show(least)}–${show(most)})`;
+  return [[title, `${show(ours)}/s`, `${show(figureOf(rival))}/s (${rival})`, ratios, ...verdict]];
+}
+
+/** A noisy spell in two of a rival's rounds would be enough to pass a goal by the medians. */
+function verdictOn(atLeast: number, least: number, most: number): string {
+  if (least >= atLeast) return 'met';
+  return most < atLeast ? '**missed**' : 'within the noise';
 }
 
 function details({ scenario, samples }: Outcome): string {
