@@ -68,7 +68,7 @@ class RedisSimpleLock extends SimpleLockBackend {
       prefix,
       channel: undefined,
       silenceMs: silenceMsOf(context),
-      reconnectMs: 100,
+      reconnectMs: Math.min(100, context.leaseMs / 20),
       replicas: new ReplicaPolicy(0),
       onNews: () => undefined,
       warn: (message) => context.warn(message),
@@ -137,6 +137,7 @@ class RedisSimpleLock extends SimpleLockBackend {
     let link: Link | undefined;
     try {
       link = await this.router.linkFor(keys[0]);
+      if (link.failure) throw link.failure;
       return await link.eval(source, keys, args);
     } catch (error) {
       const cause = this.router.explain(error);

@@ -101,13 +101,15 @@ export async function raiseFences(database: Database, tables: Tables, send: Send
     const ask = `SELECT to_regclass(${name})::text AS found, current_setting('lock_timeout') AS bound`;
     const [{ found, bound } = {}] = (await send(ask)) as Row[];
     if (!found) await createTable(database, tables, send);
-    // Unlike MySQL, it would wait for a row for good.
-    if (bound === '0') waitMs = Math.min(LEASES_OF_PATIENCE * lock.leaseMs, LONGEST_POSTGRES_TIMEOUT_MS);
+    // Unlike MySQL, it would wait for a row for good. The extra second lets a rival's default `wait` end a deadlock first.
+    if (bound === '0') waitMs = Math.min(LEASES_OF_PATIENCE * lock.leaseMs + 1000, LONGEST_POSTGRES_TIMEOUT_MS);
   }
   for (const key of lock.keys) {
-    const raise = (): Promise<void> => raiseOne(database, tables, send, key, lock.tokenFor(key), waitMs);
+    const raise = (): Promise<void> =>
+      raiseOne(database, tables, send, key, lock.tokenFor(key), waitMs).catch((error: unknown) => {
+        throw ROW_WAIT_TIMEOUTS.has(codeOf(error)) ? rowWaitError(key, error) : error;
+      });
     await raise().catch(async (error: unknown) => {
-      if (ROW_WAIT_TIMEOUTS.has(codeOf(error))) throw rowWaitError(key, error);
       if (error instanceof LockLostError || !dialect.isMissingTable(error)) throw error;
       await createTable(database, tables, send);
       await raise();
