@@ -42,7 +42,8 @@ describe('hooks', () => {
         return finish.opened;
       }
     }
-    const { app, locks, post } = await serve(withLocks({ controllers: [Slow] }));
+    // A second request that joined the holder's batch would not be listed as a waiter.
+    const { app, locks, post } = await serve(withLocks({ controllers: [Slow] }, { batchWindow: 0 }));
     const running = post('/');
     await until(async () => (await locks.inspect('k')).holders.length === 1);
     const waiting = post('/');

@@ -66,7 +66,9 @@ for (const { name, needs } of DATABASES) {
     it('does not deadlock with a rival over a nested key that was taken before the transaction', async () => {
       await using app = await startBank(name);
       const { bank, locks } = app;
-      const takeOne = () => locks.withLock('stock', () => fencedTransaction(bank, (tx) => deposit(tx, 1)));
+      // The label keeps the rival out of the holder's batch, where it would not be listed as a waiter.
+      const takeOne = () =>
+        locks.withLock('stock', () => fencedTransaction(bank, (tx) => deposit(tx, 1)), { label: 'one' });
       const inside = gate();
       const rival = inside.opened.then(takeOne);
 
