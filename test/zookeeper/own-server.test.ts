@@ -159,17 +159,23 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
 
   it('keeps a lock through a restart, and recovers when the server comes back empty', async (test) => {
     await using restarting = await startZooKeeper();
-    const { start } = await stage(test, restarting.url);
-    const { locks, warnings } = await start(restarting.url, { module: { lease: '60s' } });
+    const { startLinked } = await stage(test, restarting.url);
+    const { locks, link, warnings } = await startLinked({ module: { lease: '60s' } });
+    // A starting server may accept a connection and never answer it, which costs the client a third of its lease.
+    const restart = async (options?: { keepData: boolean }) => {
+      link.cut();
+      await restarting.restart(options);
+      await link.heal();
+    };
     for (let round = 0; round < 10; round++) await locks.withLock('k', () => undefined);
     const held = await locks.acquire('k');
 
-    await restarting.restart();
+    await restart();
     await until(async () => (await locks.inspect('k')).holders.length === 1);
     held.assertHeld();
     expect(await locks.withLock('other', ({ token }) => token)).toBeGreaterThan(held.token);
 
-    await restarting.restart({ keepData: false });
+    await restart({ keepData: false });
     await lossOf(held);
     expect(String(held.signal.reason)).toMatch(/session expired/);
     await locks.withLock('k', () => undefined);
