@@ -1,4 +1,5 @@
 import type { LockMode } from './backend.js';
+import { toError } from './errors.js';
 
 /** A held lock or permit. It can be logged and turned into JSON. */
 export interface Lock extends AsyncDisposable {
@@ -23,4 +24,14 @@ export interface Lock extends AsyncDisposable {
   release(): Promise<void>;
   /** Runs `fn` with this lock as the call chain's own, so that `fn` can re-enter it. It does not release the lock. */
   run<T>(fn: (lock: Lock) => T): Promise<Awaited<T>>;
+}
+
+/** The error that `lock.assertHeld()` throws, if it does. */
+export function lossOf(lock: Lock): Error | undefined {
+  try {
+    lock.assertHeld();
+    return undefined;
+  } catch (error) {
+    return toError(error);
+  }
 }

@@ -4,22 +4,13 @@ import { catchError, defer, EMPTY, endWith, filter, firstValueFrom, merge, repea
 import type { ClaimInfo, LockState, LockStore } from '../core/backend.js';
 import type { ElectOptions, Leadership } from '../core/election.js';
 import { LockUsageError } from '../core/errors.js';
-import type { Lock } from '../core/lock.js';
+import { lossOf, type Lock } from '../core/lock.js';
 import type { Locker } from '../core/locker.js';
 
 const FIRST_OUTCOME_POLLS = { count: 40, delay: 50 };
 
 const isOurs = ({ host, pid }: ClaimInfo): boolean => pid === process.pid && host === hostname();
 const showsDefeat = ({ holders, waiters }: LockState): boolean => waiters.some(isOurs) || !holders.every(isOurs);
-
-function isLost(lock: Lock): boolean {
-  try {
-    lock.assertHeld();
-    return false;
-  } catch {
-    return true;
-  }
-}
 
 /** One application's part in the election of `@LeaderOnly` methods. It keeps the lead between their calls. */
 export class Candidacy {
@@ -85,6 +76,6 @@ export class Candidacy {
     await once(lock.signal, 'abort');
     this.term = undefined;
     // After a loss there is no lead to keep for them, and a stuck call would keep this process out of the election.
-    if (!isLost(lock)) await Promise.allSettled(this.calls);
+    if (!lossOf(lock)) await Promise.allSettled(this.calls);
   }
 }

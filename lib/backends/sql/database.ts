@@ -42,6 +42,12 @@ export interface Dialect {
   isRefusal(error: unknown): boolean;
 }
 
+/** What PostgreSQL and SQLite write alike. */
+export const COMMON_SYNTAX: Pick<Dialect, 'quoteName' | 'onConflict'> = {
+  quoteName: (name) => `"${name.replaceAll('"', '""')}"`,
+  onConflict: (keyColumn) => `ON CONFLICT (${keyColumn}) DO UPDATE SET`,
+};
+
 /** The database behind a `DataSource`. Its settings stay in closures, where logging an object cannot show them. */
 export interface Database {
   readonly dialect: Dialect;

@@ -1,6 +1,6 @@
 import type { Socket } from 'node:net';
 import type { DataSource } from 'typeorm';
-import { codeOf, hex, type Connection, type Database, type Dialect, type Row } from './database.js';
+import { codeOf, COMMON_SYNTAX, hex, type Connection, type Database, type Dialect, type Row } from './database.js';
 
 interface Result {
   readonly command: string;
@@ -23,15 +23,14 @@ interface Driver {
 const REFUSALS = new Set(['28P01', '28000', '3D000', '3F000', '42501']);
 
 const dialect: Dialect = {
+  ...COMMON_SYNTAX,
   name: 'postgres',
   // Unlike now(), it moves on while a transaction waits for a row lock.
   nowMs: '(EXTRACT(EPOCH FROM clock_timestamp()) * 1000)::bigint',
   bytesType: 'BYTEA',
   wordType: 'VARCHAR(40) COLLATE "C"',
-  quoteName: (name) => `"${name.replaceAll('"', '""')}"`,
   bytes: (text) => `E'\\\\x${hex(text)}'::bytea`,
   greatest: (first, second) => `GREATEST(${first}, ${second})`,
-  onConflict: (keyColumn) => `ON CONFLICT (${keyColumn}) DO UPDATE SET`,
   isMissingTable: (error) => codeOf(error) === '42P01',
   isRefusal: (error) => REFUSALS.has(codeOf(error)),
 };

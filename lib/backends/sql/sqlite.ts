@@ -3,7 +3,16 @@ import { dirname, resolve } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { DataSource, DataSourceOptions } from 'typeorm';
 import { toError } from '../../core/errors.js';
-import { codeOf, hex, type Connection, type Database, type Dialect, type Row, type Script } from './database.js';
+import {
+  codeOf,
+  COMMON_SYNTAX,
+  hex,
+  type Connection,
+  type Database,
+  type Dialect,
+  type Row,
+  type Script,
+} from './database.js';
 
 /** A better-sqlite3 connection. */
 export interface SqliteHandle {
@@ -21,14 +30,13 @@ interface Driver {
 type Options = Extract<DataSourceOptions, { type: 'better-sqlite3' }>;
 
 const dialect: Dialect = {
+  ...COMMON_SYNTAX,
   name: 'sqlite',
   nowMs: "CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
   bytesType: 'BLOB',
   wordType: 'TEXT',
-  quoteName: (name) => `"${name.replaceAll('"', '""')}"`,
   bytes: (text) => `X'${hex(text)}'`,
   greatest: (first, second) => `MAX(${first}, ${second})`,
-  onConflict: (keyColumn) => `ON CONFLICT (${keyColumn}) DO UPDATE SET`,
   isMissingTable: (error) => toError(error).message.includes('no such table'),
   isRefusal: (error) => /^(SQLITE_(CANTOPEN|NOTADB|READONLY|CORRUPT)|EACCES|EROFS|ENOTDIR|EEXIST)/.test(codeOf(error)),
 };

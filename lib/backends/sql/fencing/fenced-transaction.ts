@@ -1,6 +1,6 @@
 import type { DataSource, EntityManager, QueryRunner } from 'typeorm';
 import { describeValue, LockLostError, LockUsageError, quote, toError } from '../../../core/errors.js';
-import type { Lock } from '../../../core/lock.js';
+import { lossOf, type Lock } from '../../../core/lock.js';
 import { currentLock } from '../../../core/scope.js';
 import { within } from '../../../core/timing.js';
 import { checkOptionNames } from '../../../core/values.js';
@@ -9,7 +9,7 @@ import type { Database } from '../database.js';
 import { parsePrefix, tablesOf } from '../tables.js';
 import { LEASES_OF_PATIENCE } from './fence-rows.js';
 import { enclosingFences, Fence } from './fence.js';
-import { Grip, lossOf } from './grip.js';
+import { Grip } from './grip.js';
 import { Loan } from './loan.js';
 import { handleOf, Turnstile } from './turnstile.js';
 

@@ -1,17 +1,6 @@
-import { toError } from '../../../core/errors.js';
-import type { Lock } from '../../../core/lock.js';
+import { lossOf, type Lock } from '../../../core/lock.js';
 import { currentScope, locksIn } from '../../../core/scope.js';
 import type { Tables } from '../tables.js';
-
-/** The error that `lock.assertHeld()` throws, if it does. */
-export function lossOf(lock: Lock): Error | undefined {
-  try {
-    lock.assertHeld();
-    return undefined;
-  } catch (error) {
-    return toError(error);
-  }
-}
 
 /** One call's hold on its keys. A reentrant call's handle is released when it returns, and yet the keys stay held. */
 export class Grip {
