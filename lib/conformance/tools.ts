@@ -58,9 +58,9 @@ export function within<T>(limitMs: number, promise: Promise<T>): Promise<T> {
 }
 
 /** Keeps a section open until the case lets it end. */
-export class Gate {
-  open!: () => void;
-  readonly opened = new Promise<void>((resolve) => (this.open = resolve));
+export class Gate<T = void> {
+  open!: (value: T) => void;
+  readonly opened = new Promise<T>((resolve) => (this.open = resolve));
 }
 
 /** Counts the callers that are inside a section. */

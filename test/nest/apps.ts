@@ -75,13 +75,6 @@ export async function serve(metadata: ModuleMetadata, { adapter, prepare }: Serv
   };
 }
 
-/** A promise that the test resolves. */
-export function gate() {
-  let open!: () => void;
-  const opened = new Promise<void>((resolve) => (open = resolve));
-  return { open, opened };
-}
-
 /** Counts how many sections run at once. */
 export class Overlap {
   now = 0;

@@ -19,8 +19,9 @@ import { typeormBackend } from 'nestjs-distributed-lock/typeorm';
 import { zookeeperBackend } from 'nestjs-distributed-lock/zookeeper';
 import type { DataSource } from 'typeorm';
 import { describe, expect, it, vi } from 'vitest';
+import { Gate } from '../../lib/conformance/tools.js';
 import { freshDatabase, lacks, sharedServer, uniqueName } from '../support/index.js';
-import { boot, bootBare, gate, moduleOf, withLocks } from './apps.js';
+import { boot, bootBare, moduleOf, withLocks } from './apps.js';
 
 function shopWith(decorator: unknown) {
   class Shop {
@@ -225,7 +226,7 @@ describe('forRootAsync', () => {
   });
 
   it("makes another provider's factory wait for slow options", async () => {
-    const called = gate();
+    const called = new Gate();
     const useFactory = () => called.opened.then(() => ({ backend: memoryBackend() }));
     const early = (hooks: Hooks) => (called.open(), hooks.note('factory'));
     await using app = await bootBare({
@@ -236,7 +237,7 @@ describe('forRootAsync', () => {
   });
 
   it('fails the boot, and does not hang, when the options wait for a locked method', async () => {
-    const called = gate();
+    const called = new Gate();
     const useFactory = async (hooks: Hooks) => {
       vi.useFakeTimers({ toFake: ['setTimeout'] });
       called.open();

@@ -16,8 +16,9 @@ import {
 } from 'nestjs-distributed-lock';
 import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { describe, expect, it } from 'vitest';
+import { Gate } from '../../lib/conformance/tools.js';
 import { until } from '../support/index.js';
-import { boot, bootBare, gate, Overlap, times } from './apps.js';
+import { boot, bootBare, Overlap, times } from './apps.js';
 
 const held = () => `${currentLock()?.mode} ${currentLock()?.keys.join(' + ')}`;
 
@@ -149,7 +150,7 @@ describe('locking', () => {
   });
 
   it('admits readers together, and as many as a semaphore has permits', async () => {
-    const [readers, exports, finish] = [new Overlap(), new Overlap(), gate()];
+    const [readers, exports, finish] = [new Overlap(), new Overlap(), new Gate()];
     @Injectable()
     class Catalog {
       @ReadLocked() list() {
@@ -293,7 +294,7 @@ describe('under another decorator', () => {
   });
 
   it('stays locked when that decorator stops waiting for the method', async () => {
-    const [started, finish] = [gate(), gate()];
+    const [started, finish] = [new Gate(), new Gate()];
     @Injectable()
     class Abandoned {
       @around((call) => Promise.race([call(), started.opened]))

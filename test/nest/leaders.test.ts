@@ -14,8 +14,9 @@ import {
 } from 'nestjs-distributed-lock';
 import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { describe, expect, it } from 'vitest';
+import { Gate } from '../../lib/conformance/tools.js';
 import { lacks, until } from '../support/index.js';
-import { boot, gate } from './apps.js';
+import { boot } from './apps.js';
 import { connect, newStore, redis } from './stores.js';
 
 const leadUntilTold = (lock: Lock) => once(lock.signal, 'abort');
@@ -129,7 +130,7 @@ describe('@LeaderOnly', () => {
 
   it('lets running calls finish before the lead passes on at shutdown, and starts no more', async () => {
     await using pair = await startPair();
-    const [started, finish] = [gate(), gate()];
+    const [started, finish] = [new Gate(), new Gate()];
     const running = pair.onLeader.run(async () => {
       started.open();
       await once(currentLock()!.signal, 'abort');
@@ -150,7 +151,7 @@ describe('@LeaderOnly', () => {
 
   it('fails a call that outlasts the lead, and stands again while that call is stuck', async () => {
     await using pair = await startPair();
-    const [started, finish] = [gate(), gate()];
+    const [started, finish] = [new Gate(), new Gate()];
     const running = pair.onLeader.run(() => (started.open(), finish.opened));
     await started.opened;
     pair.backend.lose('Reports.run');

@@ -3,8 +3,9 @@ import { Controller, Injectable, Post } from '@nestjs/common';
 import { currentLock, Locked, LockBackendError, LockLostError } from 'nestjs-distributed-lock';
 import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { describe, expect, it } from 'vitest';
+import { Gate } from '../../lib/conformance/tools.js';
 import { lacks, startProxy, until } from '../support/index.js';
-import { boot, gate, Overlap, serve, times, withLocks } from './apps.js';
+import { boot, Overlap, serve, times, withLocks } from './apps.js';
 import { msBetween, startInstance } from './processes.js';
 import { connect, newStore, redis, STORES, zookeeper } from './stores.js';
 
@@ -35,7 +36,7 @@ describe('hooks', () => {
   });
 
   it('let a running request finish at shutdown, and answer a waiting one with 503', async () => {
-    const finish = gate();
+    const finish = new Gate();
     @Controller()
     class Slow {
       @Post() @Locked('k') run() {

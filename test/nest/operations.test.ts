@@ -18,8 +18,9 @@ import { LockHealthIndicator } from 'nestjs-distributed-lock/terminus';
 import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { of } from 'rxjs';
 import { afterEach, describe, expect, it, vi } from 'vitest';
+import { Gate } from '../../lib/conformance/tools.js';
 import { lacks, startProxy, until } from '../support/index.js';
-import { boot, gate, serve, withLocks } from './apps.js';
+import { boot, serve, withLocks } from './apps.js';
 import { connect, newStore, redis } from './stores.js';
 
 describe.skipIf(lacks('redis'))('the health indicator', () => {
@@ -106,7 +107,7 @@ describe('OpenTelemetry', () => {
     const requests = new Map<string | undefined, string>();
     const request = (name: string, call: () => Promise<unknown>) =>
       trace.getTracer('test').startActiveSpan(name, (span) => (requests.set(span.spanContext().spanId, name), call()));
-    const finish = gate();
+    const finish = new Gate();
     const first = request('first', () => app.accounts.patient('alice', () => finish.opened));
     const second = request('second', () => app.accounts.patient('alice'));
     await expect(request('third', () => app.accounts.hasty('alice'))).rejects.toThrow(LockTimeoutError);

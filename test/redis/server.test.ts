@@ -7,6 +7,14 @@ import { lacks, LOOPBACK, startProxy, startRedis, until } from '../support/index
 import { addDocumentedUser, App, clientOf, command, connected, fair, LEASE_MS } from './helpers.js';
 import { Pending, redisKey, sleep, splitClient } from './helpers.js';
 
+/** A server whose documented user is on its command line, and so outlives a restart. */
+async function startWithLastingUser(info: string) {
+  await using model = await startRedis();
+  await addDocumentedUser(model, info);
+  const user = (await command(model, 'ACL', 'LIST')).find((line: string) => line.startsWith('user locks'));
+  return await startRedis({ args: `--${user}`.split(' ') });
+}
+
 describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
   it.each([
     { data: 'no data', info: '+info' },
@@ -14,10 +22,7 @@ describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
     { data: 'an old snapshot', info: '+info' },
     { data: 'an old snapshot', info: '-info' },
   ])('waits out the longest lease after a restart with $data and $info', async ({ data, info }) => {
-    await using first = await startRedis();
-    await addDocumentedUser(first, info);
-    const user = (await command(first, 'ACL', 'LIST')).find((line: string) => line.startsWith('user locks'));
-    await using server = await startRedis({ args: `--${user}`.split(' ') });
+    await using server = await startWithLastingUser(info);
     const url = server.url.replace('//', '//locks:secret@');
     await using proxy = await startProxy(url);
     await using holder = await fair(proxy.url, { lease: 6_000 });
@@ -36,10 +41,7 @@ describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
   });
 
   it('starts the quiet period without INFO, even if all it has to send is a release and it hears no answer', async () => {
-    await using first = await startRedis();
-    await addDocumentedUser(first, '-info');
-    const user = (await command(first, 'ACL', 'LIST')).find((line: string) => line.startsWith('user locks'));
-    await using server = await startRedis({ args: `--${user}`.split(' ') });
+    await using server = await startWithLastingUser('-info');
     await using proxy = await startProxy(server.url.replace('//', '//locks:secret@'));
     await using app = await fair(proxy.url, { lease: '5m' });
     const lock = await app.acquire('k');
@@ -56,10 +58,7 @@ describe.skipIf(lacks('redis-server')).concurrent('One Redis server', () => {
   });
 
   it('starts the quiet period without INFO, even if an application with another prefix reconnects first', async () => {
-    await using first = await startRedis();
-    await addDocumentedUser(first, '-info');
-    const user = (await command(first, 'ACL', 'LIST')).find((line: string) => line.startsWith('user locks'));
-    await using server = await startRedis({ args: `--${user}`.split(' ') });
+    await using server = await startWithLastingUser('-info');
     const url = server.url.replace('//', '//locks:secret@');
     await using proxy = await startProxy(url);
     await using app = await fair(proxy.url, { lease: '5m' });

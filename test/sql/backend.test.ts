@@ -3,6 +3,7 @@ import { LockBackendError, LockLostError } from 'nestjs-distributed-lock';
 import { fencedTransaction, lockTablesMigration, typeormBackend } from 'nestjs-distributed-lock/typeorm';
 import { DataSource } from 'typeorm';
 import { describe, expect, it } from 'vitest';
+import { times } from '../../lib/conformance/tools.js';
 import { lacks, startProxy, until } from '../support/index.js';
 import { DATABASES, failureOf, LEASE_MS, SERVERS, startScene } from './scene.js';
 
@@ -10,7 +11,6 @@ Logger.overrideLogger(false);
 
 const CLAIMS = 'distributed_lock_claims';
 const TICKETS = 'distributed_lock_tickets';
-const times = <T>(count: number, make: (index: number) => T) => Array.from({ length: count }, (_, i) => make(i));
 const count = async (source: DataSource, table: string) =>
   Number((await source.query(`SELECT COUNT(*) AS n FROM ${table}`))[0].n);
 

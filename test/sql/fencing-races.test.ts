@@ -6,8 +6,9 @@ import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { fencedTransaction } from 'nestjs-distributed-lock/typeorm';
 import type { EntityManager } from 'typeorm';
 import { describe, expect, it } from 'vitest';
+import { Gate } from '../../lib/conformance/tools.js';
 import { lacks, until } from '../support/index.js';
-import { Account, balanceOf, DATABASES, type DatabaseName, deposit, failureOf, gate } from './scene.js';
+import { Account, balanceOf, DATABASES, type DatabaseName, deposit, failureOf } from './scene.js';
 import { LEASE_MS, SERVERS, startScene } from './scene.js';
 
 Logger.overrideLogger(false);
@@ -20,7 +21,7 @@ async function startBank(name: DatabaseName, lease = 45_000) {
   const balances = async () => [await balanceOf(bank), await balanceOf(bank, 2)];
   /** Calls `listener` once, when the next COMMIT has run and TypeORM does not know yet. */
   const atCommit = (listener: () => unknown) => {
-    const arrived = gate();
+    const arrived = new Gate();
     void arrived.opened.then(listener);
     bank.subscribers.push({ afterQuery: ({ query }) => void (query === 'COMMIT' && arrived.open()) });
   };
@@ -69,7 +70,7 @@ for (const { name, needs } of DATABASES) {
       // The label keeps the rival out of the holder's batch, where it would not be listed as a waiter.
       const takeOne = () =>
         locks.withLock('stock', () => fencedTransaction(bank, (tx) => deposit(tx, 1)), { label: 'one' });
-      const inside = gate();
+      const inside = new Gate();
       const rival = inside.opened.then(takeOne);
 
       await locks.withLock(['order', 'stock'], () =>
@@ -99,7 +100,7 @@ for (const { name, needs } of DATABASES) {
       await using app = await startBank(name);
       await using lock = await app.locks.acquire('a');
       const runner = app.bank.createQueryRunner();
-      const [entered, rolledBack] = [gate(), gate()];
+      const [entered, rolledBack] = [new Gate(), new Gate()];
       await runner.startTransaction();
       const work = (tx: EntityManager) => (entered.open(), rolledBack.opened.then(() => tx.query(SET_SECOND)));
       const late = failureOf(fencedTransaction(runner.manager, lock, work));
@@ -201,7 +202,7 @@ for (const { name, needs } of DATABASES) {
 
     /** One call fences its own transaction and undoes it. Meanwhile another commits. */
     async function overlap({ bank, balances }: Bank, enter: Enter, fence = fencedTransaction, lastsMs = 0) {
-      const [fenced, asked] = [gate(), gate()];
+      const [fenced, asked] = [new Gate(), new Gate()];
       const undone = failureOf(
         enter(() =>
           bank.transaction(async (tx) => {
@@ -310,7 +311,7 @@ for (const { name, needs } of DATABASES) {
     it('lets a parent join as soon as the branch that fenced its transaction has returned', async () => {
       await using app = await startBank(name, 3_600_000);
       const { bank, locks } = app;
-      const fenced = gate();
+      const fenced = new Gate();
       const pay = async (tx: EntityManager) => {
         const branch = locks.withLock('a', () => fencedTransaction(tx, () => (fenced.open(), deposit(tx, 1))));
         await fenced.opened;
@@ -365,7 +366,7 @@ for (const { name, needs } of SERVERS) {
     it("ends the wait for a fence row that the caller's own transaction took first", async () => {
       await using app = await startBank(name, LEASE_MS);
       const { bank, locks } = app;
-      const [begun, fenced] = [gate(), gate()];
+      const [begun, fenced] = [new Gate(), new Gate()];
       const pay = async (tx: EntityManager) => {
         // Holds the next transaction up until this one has the row. MySQL's own limit is 50 s.
         bank.subscribers.push({

@@ -3,7 +3,8 @@ import { Logger } from '@nestjs/common';
 import { LockBackendError } from 'nestjs-distributed-lock';
 import { fencedTransaction } from 'nestjs-distributed-lock/typeorm';
 import { describe, expect, it } from 'vitest';
-import { Account, balanceOf, deposit, failureOf, gate, startScene } from './scene.js';
+import { Gate } from '../../lib/conformance/tools.js';
+import { Account, balanceOf, deposit, failureOf, startScene } from './scene.js';
 
 Logger.overrideLogger(false);
 
@@ -37,7 +38,7 @@ describe.concurrent.each([
     await using scene = await startScene('sqlite');
     const bank = await scene.openBank(extra);
     await using lock = await scene.start(bank).acquire('a');
-    const [wrote, end] = [gate(), gate()];
+    const [wrote, end] = [new Gate(), new Gate()];
     const fenced = failureOf(
       fencedTransaction(bank, lock, async (tx) => {
         await deposit(tx, 1);
@@ -136,7 +137,7 @@ describe.concurrent('a busy SQLite file leaves the event loop free', () => {
     await other.query('BEGIN');
     await balanceOf(other);
 
-    const worked = gate();
+    const worked = new Gate();
     const fenced = fencedTransaction(bank, lock, (tx) => deposit(tx, 1).then(worked.open));
     await worked.opened;
     await sleep(100);

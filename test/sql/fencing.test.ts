@@ -5,8 +5,9 @@ import { memoryBackend } from 'nestjs-distributed-lock/testing';
 import { fencedTransaction } from 'nestjs-distributed-lock/typeorm';
 import { DataSource } from 'typeorm';
 import { describe, expect, it, vi } from 'vitest';
+import { Gate } from '../../lib/conformance/tools.js';
 import { lacks, startChild, until } from '../support/index.js';
-import { Account, balanceOf, DATABASES, deposit, failureOf, gate, SERVERS, startScene } from './scene.js';
+import { Account, balanceOf, DATABASES, deposit, failureOf, SERVERS, startScene } from './scene.js';
 
 Logger.overrideLogger(false);
 
@@ -83,7 +84,7 @@ for (const { name, needs } of DATABASES) {
       const locks = scene.start();
       // Creating the tables must not count against maxHold.
       await locks.withLock('a', () => fencedTransaction(bank, () => undefined));
-      const [wrote, stuck] = [gate(), gate()];
+      const [wrote, stuck] = [new Gate(), new Gate()];
       let lateWrite: unknown;
       const work = async (tx: DataSource['manager']) => {
         await deposit(tx, 1);

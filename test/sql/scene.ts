@@ -28,11 +28,6 @@ export async function deposit(manager: EntityManager, amount: number, id = 1) {
   await manager.update(Account, id, { balance: (await balanceOf(manager, id))! + amount });
 }
 
-export function gate<T = void>() {
-  let open!: (value: T) => void;
-  return { opened: new Promise<T>((resolve) => (open = resolve)), open };
-}
-
 /** What a promise rejects with. Unlike `rejects`, it may be awaited later without an unhandled rejection. */
 export function failureOf(work: Promise<unknown>): Promise<any> {
   return work.then(

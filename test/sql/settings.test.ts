@@ -5,8 +5,9 @@ import { LockBackendError, LockUsageError } from 'nestjs-distributed-lock';
 import { fencedTransaction, lockTablesMigration, typeormBackend } from 'nestjs-distributed-lock/typeorm';
 import { DataSource } from 'typeorm';
 import { describe, expect, it } from 'vitest';
+import { Gate } from '../../lib/conformance/tools.js';
 import { freePort, lacks, LOOPBACK, startProxy, uniqueName, until } from '../support/index.js';
-import { failureOf, gate, SERVERS, startScene } from './scene.js';
+import { failureOf, SERVERS, startScene } from './scene.js';
 
 const logged: unknown[] = [];
 const log = (...parts: unknown[]) => logged.push(parts);
@@ -140,7 +141,7 @@ for (const { name, needs } of SERVERS) {
     it('give a call its own try if it came while an inspect was being refused', async () => {
       await using refused = await startRefused();
       const before = refused.logins;
-      const late = gate<Promise<unknown>>();
+      const late = new Gate<Promise<unknown>>();
       refused.onLogin = () => {
         refused.onLogin = () => {};
         late.open(failureOf(refused.locks.inspect('b')));
