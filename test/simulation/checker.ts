@@ -2,7 +2,8 @@ import { beliefsByKey, callsOf } from '../faults/checks/calls.js';
 import { checkOverlap, checkPermits, checkTokens } from '../faults/checks/exclusion.js';
 import type { Excuses } from '../faults/checks/excuses.js';
 import type { Entry as SuiteEntry } from '../faults/history.js';
-import { checkCalls, checkDeadlines, checkFairness, type LockCall } from './checks/locks.js';
+import { checkFairness } from './checks/fairness.js';
+import { checkCalls, checkDeadlines, type LockCall } from './checks/locks.js';
 import { checkRecipes } from './checks/recipes.js';
 import { entriesOf, type Entry, type Finding, type Setup } from './history.js';
 

@@ -38,7 +38,7 @@ export interface Finding {
 export interface Setup {
   leaseMs: number;
   batchWindowMs: number;
-  /** The longest time that a message takes on a healthy link. */
+  /** The longest time that a message takes on a healthy link. Some processes have a link that is ten times as fast. */
   latencyMs: number;
   maxInFlight: number;
 }

@@ -64,7 +64,7 @@ export class Worker extends Machine {
   ) {
     super(stage.world, name);
     const { leaseMs, batchWindowMs, latencyMs, maxInFlight } = stage.setup;
-    this.link = new Link(this, latencyMs);
+    this.link = new Link(this, latencyMs * stage.world.random.pick([1, 1, 0.1]));
     const backend: LockBackend = {
       type: 'simulated',
       open: (context) => {

@@ -29,16 +29,17 @@ interface Extras {
   inner?: () => Promise<unknown>;
   isNested?: boolean;
   wait?: number;
+  stayMs?: number;
 }
 
 async function take(worker: Worker, keys: string[], mode: LockMode, extras: Extras = {}): Promise<void> {
-  const { inner, isNested, wait = someWait(worker) } = extras;
+  const { inner, isNested, wait = someWait(worker), stayMs = someStay(worker) } = extras;
   const { world, locks, name } = worker;
   const call = worker.nextCall();
   const permits = mode === 'semaphore' ? PERMITS : undefined;
   const cancel = worker.random() < 0.1 ? new AbortController() : undefined;
   if (cancel) world.after(someWait(worker) * worker.random(), () => cancel.abort(CANCELLED), worker);
-  const body = (lock: Lock) => worker.stay(call, lock, someStay(worker), inner);
+  const body = (lock: Lock) => worker.stay(call, lock, stayMs, inner);
   const maxHold = worker.random() < 0.1 ? 20 + Math.round(someStay(worker)) : undefined;
   const options = { wait, maxHold, minHold: worker.random() < 0.1 ? 20 : 0, signal: cancel?.signal };
   world.record({ type: 'asked', call, worker: name, keys, mode, permits, waitMs: wait, isNested, maxHoldMs: maxHold });
@@ -56,6 +57,24 @@ function burst(worker: Worker, one: () => Promise<void>): Promise<unknown> {
   const length = worker.world.random.pick([1, 1, 2, 4]);
   const pauseMs = () => worker.random() * worker.world.random.pick([0, 15, 300]);
   return Promise.all(Array.from({ length }, () => worker.sleep(pauseMs()).then(one)));
+}
+
+/**
+ * Several quick callers in each process, all from the same moment on, who ask again and again. The store's queue then has
+ * claims of one process both side by side and with those of others between them.
+ */
+async function crowd(worker: Worker, key: string, modeOf: () => LockMode): Promise<void> {
+  const { world, stage } = worker;
+  const { leaseMs, latencyMs, batchWindowMs } = stage.setup;
+  const someMs = () => worker.random() * world.random.pick([0, 1, batchWindowMs, 4 * latencyMs, 20 * latencyMs]);
+  const caller = async () => {
+    for (let left = world.random.pick([1, 2, 3]); left > 0; left--) {
+      await worker.sleep(someMs());
+      await take(worker, [key], modeOf(), { stayMs: someMs(), wait: worker.random() < 0.8 ? leaseMs : undefined });
+    }
+  };
+  await worker.sleep(2 * leaseMs - (world.now % (2 * leaseMs)));
+  await Promise.all(Array.from({ length: world.random.pick([1, 3, 8]) }, caller));
 }
 
 /** Records a hold that a recipe has taken, so that the checks of locks judge it too. */
@@ -92,6 +111,9 @@ export const WORKLOADS: Record<string, (worker: Worker) => Promise<unknown>> = {
     take(worker, ['a'], 'exclusive', { inner: () => take(worker, ['b'], 'exclusive', { isNested: true }) }),
   'read-write': (worker) => burst(worker, () => take(worker, ['c'], worker.random() < 0.7 ? 'read' : 'write')),
   semaphore: (worker) => burst(worker, () => take(worker, ['pool'], 'semaphore')),
+  'exclusive-crowd': (worker) => crowd(worker, 'a', () => 'exclusive'),
+  'read-write-crowd': (worker) => crowd(worker, 'c', () => (worker.random() < 0.8 ? 'read' : 'write')),
+  'semaphore-crowd': (worker) => crowd(worker, 'pool', () => 'semaphore'),
 
   // Calls that the holder awaits enter its lock, one at a time.
   're-entry'(worker) {

@@ -11,6 +11,9 @@ export const LATENESS_MS = 2;
 /** A process's clock runs up to this much faster or slower than the store's. */
 export const DRIFT = 0.05;
 
+/** The longest true time that a process can take for `ms` by its clock, with a few timers in a row. */
+export const stretched = (ms: number) => ms / (1 - DRIFT) + 5 * LATENESS_MS;
+
 /** Orders the facts of one instant. */
 const STEP_MS = 1e-6;
 

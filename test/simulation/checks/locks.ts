@@ -1,15 +1,12 @@
 import type { Call } from '../../faults/checks/calls.js';
 import { entriesOf, type Entry, type Finding, type Setup } from '../history.js';
-import { DRIFT, LATENESS_MS } from '../world.js';
+import { DRIFT, stretched } from '../world.js';
 import { faultsIn } from './faults.js';
 
 export type LockCall = Call & { waitMs: number; isNested?: boolean; maxHoldMs?: number; entered?: { leftMs?: number } };
 
 const EXPECTED_CODES = ['LOCK_TIMEOUT', 'LOCK_BACKEND', 'LOCK_LOST', 'CANCELLED'];
 const OUTAGES = ['cut', 'silent', 'lost replies', 'restart'];
-
-/** The longest true time that a process can take for `ms` by its clock, with a few timers in a row. */
-const stretched = (ms: number) => ms / (1 - DRIFT) + 5 * LATENESS_MS;
 
 /** Every wait ends in time, and every error is true. */
 export function* checkCalls(calls: readonly LockCall[], history: readonly Entry[], setup: Setup): Generator<Finding> {
@@ -53,31 +50,6 @@ export function* checkCalls(calls: readonly LockCall[], history: readonly Entry[
     const graceMs = faultsOf(worker, 0, ended.at).length > 0 ? 1600 : 100 + 12 * latencyMs;
     if (waitedMs > stretched(waitMs === 0 ? 2 * leaseMs * keys.length + 100 : waitMs + graceMs)) {
       yield finding('waits', `waited ${Math.round(waitedMs)} ms, with a wait of ${waitMs} ms`);
-    }
-  }
-}
-
-/** Nobody overtakes a caller that no fault has touched, unless they asked within `batchWindow` of it. */
-export function* checkFairness(
-  calls: readonly LockCall[],
-  history: readonly Entry[],
-  setup: Setup,
-): Generator<Finding> {
-  const faultsOf = faultsIn(history, setup);
-  const drained = new Set(entriesOf(history, 'fault').flatMap(({ kind, victim }) => (kind === 'drain' ? victim : [])));
-  const single = calls.filter(({ keys, mode, isNested }) => keys.length === 1 && mode !== 'semaphore' && !isNested);
-  for (const [index, first] of single.entries()) {
-    const waitedUntil = (first.entered ?? first.ended)?.at;
-    if (waitedUntil === undefined || first.waitMs === 0) continue;
-    for (let at = index + 1, later; (later = single[at]) && later.at < waitedUntil; at++) {
-      if (!later.entered || later.entered.at > waitedUntil || later.keys[0] !== first.keys[0]) continue;
-      if (first.mode === 'read' && later.mode === 'read') continue;
-      // Between processes, the order is that of arrival: a request may wait for the one before it, and then travels.
-      // A process that has drained may have to connect first.
-      const trips = drained.has(first.worker) ? 7 : 3;
-      const marginMs = later.worker === first.worker ? 0 : stretched(setup.batchWindowMs) + trips * setup.latencyMs;
-      if (later.at - first.at <= marginMs || faultsOf(first.worker, first.at, later.entered.at).length > 0) continue;
-      yield { check: 'fairness', at: later.entered.at, text: `${later.call} overtook ${first.call}` };
     }
   }
 }
