@@ -3,13 +3,14 @@ import type { DistributedLockOptions, Lock } from 'nestjs-distributed-lock';
 import { redisBackend, redisSimpleBackend } from 'nestjs-distributed-lock/redis';
 import { afterAll, beforeAll, describe, expect, it } from 'vitest';
 import { slotOf } from '../../lib/backends/redis/cluster-slots.js';
+import { bucketOf } from '../../lib/backends/redis/layout.js';
 import { buildBackend } from '../conformance/backend-spec.js';
 import type { RunningStore } from '../conformance/store.js';
 import { lacks, uniqueName, until } from '../support/index.js';
 import { type RedisCluster, startRedisCluster } from '../../scripts/servers/redis-cluster.js';
 import { startRedisSentinel } from '../../scripts/servers/redis-sentinel.js';
 import { addDocumentedUser, App, assertRising, command, connected, fair, Gauge } from './helpers.js';
-import { Pending, redisKey, sleep, stopwatch, times } from './helpers.js';
+import { LEASE_MS, Pending, redisKey, sleep, stopwatch, times } from './helpers.js';
 import { runningCluster, runningSentinel } from './stores.js';
 
 /** Long enough for a holder to sit out a fail-over on a busy machine. */
@@ -66,6 +67,27 @@ describe.skipIf(lacks('redis-server')).concurrent('A fail-over', { timeout: 120_
     const primary = await group.primaryOf(redisKey('k', 'p:'));
     await expectQueueToSurvive(runningCluster(group, { ioredis5 }), 'p:', () => group.failOver(how, primary));
   });
+
+  it.each(['a planned fail-over', 'FLUSHALL'])(
+    'in a Cluster has one quiet period after %s, and no later one for a key that was not in use',
+    async (event) => {
+      await using group = await startRedisCluster({ downAfterMs: 60_000 });
+      await using app = await appOn(runningCluster(group), 'p:');
+      const keys = times(30, (index) => `${index}k`);
+      const nodes = await Promise.all(keys.map((key) => group.primaryOf(redisKey(key, 'p:'))));
+      const used = keys[0];
+      const unused = keys.find((key, index) => nodes[index] === nodes[0] && bucketOf(key) !== bucketOf(used))!;
+
+      await (event === 'FLUSHALL' ? command(nodes[0], event) : group.failOver('manual', nodes[0]));
+      const elapsedMs = stopwatch();
+      const first = await app.acquire(used);
+      expect(elapsedMs()).toBeGreaterThan(LEASE_MS - 10);
+      const second = await app.acquire(unused);
+
+      // A token is the server's time at the grant.
+      expect(Number((second.token - first.token) / 64_000n)).toBeLessThan(LEASE_MS);
+    },
+  );
 
   it('can be followed over a link that needs more than a second to ask for the primary', async () => {
     await using group = await startRedisSentinel({ downAfterMs: 60_000 });

@@ -118,6 +118,10 @@ export class RedisStore implements LockStore, ShardHost, RecordHost {
     this.records.resume(driver);
   }
 
+  wakeShardsOn(link: ServerLink): void {
+    for (const { driver } of this.shards) if (driver.link === link) driver.host.wake();
+  }
+
   private addShards(count: number): void {
     while (this.shards.length < count) {
       const driver = new ShardDriver(this, this.shards.length);

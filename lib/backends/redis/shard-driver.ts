@@ -35,6 +35,8 @@ export interface ShardHost {
   /** Runs before the shard sends anything on a link. */
   beforeUse(link: ServerLink): Promise<void>;
   mayHaveMissedPushes(driver: ShardDriver): void;
+  /** Has each shard on the link make a call, since a shard's quiet period starts only with the call that notices. */
+  wakeShardsOn(link: ServerLink): void;
 }
 
 const dataOf = (tracked: RedisClaim): ClaimData => tracked.data as ClaimData;
@@ -104,6 +106,7 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
     this.router.suspect(link, cause);
     this.operations.fail(cause);
     this.grants.forget();
+    if (cause.message.startsWith('MOVED ')) this.store.wakeShardsOn(link);
   }
 
   added(tracked: RedisClaim): void {
@@ -158,7 +161,8 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
   receive(results: Result[], { releases, enqueues, sentAtMonoMs }: ClaimRequest<ClaimData>): void {
     const operations = this.operations.answered();
     let at = 0;
-    this.learn(results[0]);
+    // A call without operations may be one that another shard asked for, and need not ask back.
+    if (this.learn(results[0]) && results.length > 1 && this.link) this.store.wakeShardsOn(this.link);
     for (const tracked of releases) {
       const result = results[++at] ?? 0;
       if (result === 0 || isForeign(result)) tracked.missingAtRelease('Redis no longer had it when it was released');
@@ -252,10 +256,11 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
     if (this.link) this.grants.add(tracked, token, this.link.replication);
   }
 
-  private learn(news: Result | undefined): void {
+  /** Gives whether the server has begun afresh. */
+  private learn(news: Result | undefined): boolean {
     const isReborn = this.history.learn(news);
     if (this.history.knowsLongerLease) this.upkeep.start();
-    if (!isReborn) return;
+    if (!isReborn) return false;
     this.context.warn(
       'Redis was restarted, flushed, resharded or failed over, or it evicted keys, and may have lost locks. ' +
         'None is granted until the leases from before have run out.',
@@ -263,5 +268,6 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
     this.grants.forget();
     for (const claims of this.keys.values()) claims.check('audit');
     this.store.mayHaveMissedPushes(this);
+    return true;
   }
 }
