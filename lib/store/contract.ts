@@ -44,6 +44,11 @@ export interface Claim extends LockTarget {
    */
   grant(token: bigint): void;
   /**
+   * The claim directly ahead of this waiting one is this store's own claim `id`. A store need not say so. If it does, the
+   * core serves such neighbours without the round trip of a hand-off.
+   */
+  follows(id: string): void;
+  /**
    * The claim waits for the store and not for a holder, as in a pause after a restart or while replicas must acknowledge
    * its grant. A wait that ends now blames the store, with this reason. `grant` or `undefined` ends that state.
    */

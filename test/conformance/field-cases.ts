@@ -1,4 +1,5 @@
 import assert from 'node:assert/strict';
+import type { AcquireOptions } from 'nestjs-distributed-lock';
 import type { ConformanceFixture } from 'nestjs-distributed-lock/testing';
 import { describe } from 'vitest';
 import { check } from '../../lib/testing/test-context.js';
@@ -11,9 +12,36 @@ import { trafficOf } from './store.js';
 
 const DEFAULTS = { lease: undefined, shutdownTimeout: undefined };
 
+/** More callers than a poll of a SQL store reads whole, with a stranger among them. Each has a claim of its own. */
+function servesNeighbours(what: string, options: AcquireOptions, strangerOptions: AcquireOptions) {
+  return check(`serves neighbours under one claim, and lets none pass ${what}`, ['queue', 'delay'], async (context) => {
+    const [a, b] = await context.pair();
+    const lock = await b.acquire('k', options);
+    const served: [who: string, claim: bigint][] = [];
+    const calls = [];
+    for (const who of 'aaaaabaaaaa') {
+      const [instance, asked] = who === 'a' ? [a, options] : [b, strangerOptions];
+      const call = async () => {
+        const turn = await instance.acquire('k', asked);
+        served.push([who, turn.token / 64n]);
+        await turn.release();
+      };
+      calls.push(await instance.queueCall('k', call, asked));
+    }
+    await lock.release();
+    for (const call of calls) await call.outcome();
+    assert.equal(served.map(([who]) => who).join(''), 'aaaaabaaaaa');
+    assert.equal(new Set(served.map(([, claim]) => claim)).size, 3);
+    await a.untilNoClaims();
+  });
+}
+
 /** These mostly wait, so they run side by side. */
 const waitingCases = [
   modelCase,
+  servesNeighbours('a writer', {}, {}),
+  servesNeighbours('a reader', {}, { mode: 'read' }),
+  servesNeighbours('a caller for a permit', { permits: 1 }, { permits: 1 }),
 
   check('serves 100 requests of 20 ms on two instances one at a time, with default settings', [], async (context) => {
     const instances = await Promise.all([context.start(DEFAULTS), context.start(DEFAULTS)]);

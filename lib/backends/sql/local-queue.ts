@@ -106,6 +106,7 @@ export class LocalQueue {
       if (!own.data || own.data.ticket >= (rows[0]?.ticket ?? Infinity)) break;
       checkRow(own, undefined, nowMonoMs);
     }
+    this.noteNeighbours(rows, holders.length);
     const granted: OwnClaim[] = [];
     for (const row of holders) {
       const own = this.claims.get(row.id);
@@ -117,6 +118,15 @@ export class LocalQueue {
     }
     if (isFinal) for (const own of this.tries) own.refuse();
     return granted;
+  }
+
+  private noteNeighbours(rows: readonly ClaimRow[], holderCount: number): void {
+    // A poll leaves rows out behind a reader, and among the holders of a semaphore, whose rows it numbers.
+    if (rows[0]?.mode === 'read') return;
+    for (let place = Math.max(holderCount, 1); place < rows.length; place++) {
+      const [before, row] = [rows[place - 1], rows[place]] as [ClaimRow, ClaimRow];
+      if ((row.ahead ?? place) === (before.ahead ?? place - 1) + 1) this.claims.get(row.id)?.follows(before.id);
+    }
   }
 
   private planPoll(rows: readonly ClaimRow[], holders: readonly ClaimRow[], nowMonoMs: number): void {

@@ -121,8 +121,9 @@ export class Statements {
     const order = `ORDER BY ticket LIMIT ${limit}`;
     if (!isLong) return `SELECT ${this.columns} FROM ${queue} ${order}`;
     if (target.kind === 'lock') {
-      const first = `SELECT ticket FROM ${queue} ORDER BY ticket LIMIT 1`;
-      return `SELECT ${this.columns} FROM ${queue} AND (mode <> 'read' OR ${kept} OR ticket = (${first})) ${order}`;
+      const first = `SELECT CASE WHEN mode = 'read' THEN ticket END FROM ${queue} ORDER BY ticket LIMIT 1`;
+      const isShown = `mode <> 'read' OR ${kept} OR ticket = COALESCE((${first}), ticket)`;
+      return `SELECT ${this.columns} FROM ${queue} AND (${isShown}) ${order}`;
     }
     // None of ours can hold a permit from further back.
     const places = numbered(queue, permits + limit);

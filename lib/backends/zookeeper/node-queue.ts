@@ -1,7 +1,7 @@
 import type { ServerConnection } from './connection.js';
 import { NodeCreator } from './node-creator.js';
 import { isConnectionLoss } from './error.js';
-import { mayDowngrade, type QueueNode } from './layout.js';
+import { mayDowngrade, parseQueueNode, type QueueNode } from './layout.js';
 import type { ZooKeeperClaim } from './claim.js';
 import { DELETED } from './holder-watch.js';
 import { Listing } from './listing.js';
@@ -44,6 +44,7 @@ export class NodeQueue {
   private readonly unanswered = new Set<ZooKeeperClaim>();
   private listing = new Listing();
   private blocker: { readonly node: QueueNode; readonly stopListening: () => void } | undefined;
+  private lastPlaced: { readonly id: string; readonly sequence: number } | undefined;
   /** A blocker has gone, so those that the listing shows ahead of it have probably gone too. */
   private hasMoved = false;
 
@@ -60,6 +61,7 @@ export class NodeQueue {
     );
     const placed = (claim: ZooKeeperClaim): void => {
       this.waiting.add(claim);
+      this.noteNeighbour(claim);
       claim.confirmBy(parts.session);
     };
     this.creator = new NodeCreator(
@@ -157,6 +159,14 @@ export class NodeQueue {
         }
       }
     }
+  }
+
+  /** The server numbers a queue's nodes without gaps, so nobody has come between two with consecutive numbers. */
+  private noteNeighbour(claim: ZooKeeperClaim): void {
+    const { lastPlaced } = this;
+    const sequence = parseQueueNode(nameOf(claim))?.sequence ?? NaN;
+    this.lastPlaced = { id: claim.claim.id, sequence };
+    if (lastPlaced?.sequence === sequence - 1) claim.follows(lastPlaced.id);
   }
 
   private adopt(children: readonly string[]): Listing {

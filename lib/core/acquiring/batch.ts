@@ -1,224 +1,166 @@
 import { LockOverloadError, quote } from '../../common/errors.js';
-import type { Clock } from '../../store/clock.js';
-import type { Claim, LockKind, LockMode, LockStore } from '../../store/contract.js';
 import type { Call } from '../application/call.js';
-import type { Connection } from '../application/connection.js';
-import { type GrantedClaim, Hold } from '../holding/hold.js';
-import type { ClaimedKey } from './deadline.js';
-import type { Waiter, WaiterClaim } from './waiter.js';
+import { Hold } from '../holding/hold.js';
+import { BatchClaim, type ClaimList, type ClaimUsers } from './batch-claim.js';
+import type { Waiter, WaiterBatch } from './waiter.js';
 
-/** The key that a batch is a claim for. */
-export interface BatchOwner extends ClaimedKey {
-  readonly connection: Connection;
-  readonly kind: LockKind;
+/** One of this application's claims. */
+export type OwnClaim = BatchClaim<Batch>;
+
+/** The key that a batch waits for. */
+export interface BatchOwner extends ClaimList<Batch> {
+  append(claim: OwnClaim): void;
   /** Gives a waiter whose claim is gone a new one. */
   requeue(waiter: Waiter): void;
-  claimEnded(batch: Batch): void;
 }
 
 /** Part of the stored format: a holder's token is its claim's token times this, plus its turn. */
-const TURNS_PER_CLAIM = 64;
-const TOKEN_STEP = BigInt(TURNS_PER_CLAIM);
+const TURNS_PER_BATCH = 64;
+const TOKEN_STEP = BigInt(TURNS_PER_BATCH);
+const TURNS = Array.from({ length: TURNS_PER_BATCH }, (_, turn) => BigInt(turn));
 
-/** A holder gives up after this share of the lease. The rest covers clock drift and a timer that fires late. */
-const TRUSTED_SHARE = 0.9;
+const sharesClaims = ({ limits }: Call): boolean => limits.minHoldMs === 0 && limits.waitMs > 0;
 
-/** A turn starts only with this share of the lease ahead of it, so that it outlives a blip of a third of a lease. */
-const FRESH_SHARE = 0.4;
-
-/** Just after a confirmation half of that will do. The store is slow then, and waiting would bring nothing better. */
-const JUST_CONFIRMED_SHARE = 0.1;
-
-const sharesClaims = ({ mode, limits }: Call): boolean =>
-  (mode === 'exclusive' || mode === 'write') && limits.minHoldMs === 0 && limits.waitMs > 0;
+/** The store shows one mode and one label for a claim, and they must be true of whoever holds it. */
+const asksAlike = (a: Call, b: Call): boolean => a.mode === b.mode && a.permits === b.permits && a.label === b.label;
 
 /**
- * One claim in the store, and the callers who take turns under it without a round trip. A caller that cannot share a
- * claim is a batch of one.
+ * Callers of one process who share their place in the store's queue, and so need no round trip between their turns.
+ * Exclusive callers take turns under one claim, readers all enter under one, and a semaphore's callers have a claim for
+ * each permit. A caller that cannot share is a batch of one.
  */
-export class Batch implements Claim, WaiterClaim, GrantedClaim {
-  readonly store: LockStore;
-  readonly id: string;
-  readonly key: string;
-  readonly kind: LockKind;
-  readonly mode: LockMode;
-  readonly permits: number;
-  readonly tryOnly: boolean;
-  readonly label: string | undefined;
-  /** The lease that the store confirmed, or 0 while it has not answered. */
-  leaseMs = 0;
-  heldUntilMonoMs = -Infinity;
-  /** Why the claim waits for the store, and not for a holder. */
-  heldBackBy: string | undefined;
-  private readonly clock: Clock;
-  private readonly madeAtMonoMs: number;
-  /** Set while the time until the store's first answer is being measured. */
-  private isTimed = false;
-  private confirmedAtMonoMs = -Infinity;
-  private openUntilMonoMs: number;
-  private waiters: Waiter[];
+export class Batch implements ClaimUsers, WaiterBatch {
+  /** The newest claim, which says how things stand for the waiters. It stays set after the last has ended. */
+  claim!: OwnClaim;
+  /** Those that have not ended, oldest first. */
+  private readonly claims: OwnClaim[] = [];
+  private readonly waiters: Waiter[] = [];
+  /** Until when others may join. Without it, the batch neither takes callers nor passes any on. */
+  private openUntilMonoMs: number | undefined;
   private turnsTaken = 0;
-  private token: bigint | undefined;
-  private holder: Hold | undefined;
-  /** The holder that is waiting for the release, which may yet reveal an eviction. */
-  private leaver: Hold | undefined;
-  private ended = false;
 
   constructor(
-    readonly keyState: BatchOwner,
-    first: Waiter,
+    private readonly keyState: BatchOwner,
+    /** What its callers ask for. */
+    private readonly call: Call,
   ) {
-    const { call } = first;
-    const { connection } = keyState;
-    const { batchWindowMs } = connection.runtime.settings;
-    this.clock = connection.runtime.clock;
-    this.store = connection.store;
-    this.id = connection.nextClaimId();
-    this.key = keyState.key;
-    this.kind = keyState.kind;
-    this.mode = call.mode;
-    this.permits = call.permits;
-    this.tryOnly = call.limits.waitMs === 0;
-    this.label = call.label;
-    const shared = batchWindowMs > 0 && !connection.backend.fixedLease && sharesClaims(call);
-    this.madeAtMonoMs = this.clock.now();
-    this.openUntilMonoMs = shared ? this.madeAtMonoMs + batchWindowMs : -Infinity;
-    this.waiters = [first];
-    first.claim = this;
+    const { runtime, backend } = keyState.connection;
+    const { batchWindowMs } = runtime.settings;
+    if (batchWindowMs > 0 && !backend.fixedLease && sharesClaims(call)) {
+      this.openUntilMonoMs = runtime.clock.now() + batchWindowMs;
+    }
   }
 
-  /** Whether the store confirmed the claim lately. */
-  get fresh(): boolean {
-    const now = this.clock.now();
-    const justConfirmed = now - this.confirmedAtMonoMs < this.leaseMs * JUST_CONFIRMED_SHARE;
-    return this.heldUntilMonoMs - now >= this.leaseMs * (justConfirmed ? FRESH_SHARE / 2 : FRESH_SHARE);
+  /** How many callers wait besides those that the store shows. */
+  get hiddenWaiters(): number {
+    return Math.max(this.waiters.length - this.countIdleClaims(), 0);
   }
 
-  /** Whether the store owes an answer, so that the wait is for it and not for a holder. */
-  get awaitsStore(): boolean {
-    return this.leaseMs === 0 || this.heldBackBy !== undefined;
+  /** Whether a caller who asks now may share this batch. */
+  accepts(call: Call): boolean {
+    if (this.openUntilMonoMs === undefined || this.turnsTaken + this.waiters.length >= TURNS_PER_BATCH) return false;
+    if (!sharesClaims(call) || !asksAlike(call, this.call)) return false;
+    // Readers do not wait for each other, so a late one loses little by a claim of its own, and overtakes no writer.
+    if (call.mode === 'read' && this.turnsTaken > 0) return false;
+    return this.keyState.connection.runtime.clock.now() <= this.openUntilMonoMs;
   }
 
-  /** Where the claim is in the store's queue, as far as this process has heard. */
-  get place(): 'holders' | 'waiters' | undefined {
-    if (this.ended) return undefined;
-    return this.token === undefined ? 'waiters' : 'holders';
-  }
-
-  /** How many callers wait behind the one that the store shows. */
-  get callersBehind(): number {
-    return Math.max(this.waiters.length - (this.holder ? 0 : 1), 0);
-  }
-
-  enqueue(): void {
-    this.store.enqueue(this);
-    // An answer that came at once was from memory, and says nothing about the link.
-    this.isTimed = this.leaseMs === 0;
-  }
-
-  /** Takes `waiter` in, if it may share this claim. */
-  join(waiter: Waiter): boolean {
-    const { call } = waiter;
-    if (this.ended || this.turnsTaken + this.waiters.length >= TURNS_PER_CLAIM) return false;
-    // The store shows one label for the claim, and it must be true of whoever holds it.
-    if (call.mode !== this.mode || call.label !== this.label || !sharesClaims(call)) return false;
-    if (this.clock.now() > this.openUntilMonoMs) return false;
+  add(waiter: Waiter): void {
+    const { call, claims, keyState } = this;
     this.waiters.push(waiter);
-    waiter.claim = this;
-    return true;
+    waiter.batch = this;
+    // One more than the permits, which cannot be granted and so keeps the place of those who wait.
+    const mostClaims = call.mode === 'semaphore' ? call.permits + 1 : 1;
+    if (claims.length >= mostClaims) return;
+    const claim = new BatchClaim<Batch>(keyState, this, call, keyState.connection.runtime.clock.now());
+    claims.push((this.claim = claim));
+    keyState.append(claim);
+    claim.enqueue();
   }
 
   withdraw(waiter: Waiter): void {
-    this.waiters = this.waiters.filter((other) => other !== waiter);
-    if (this.waiters.length === 0 && !this.holder) void this.end();
+    const index = this.waiters.indexOf(waiter);
+    if (index >= 0) this.waiters.splice(index, 1);
+    this.releaseSpareClaims();
   }
 
-  confirm(sentAtMonoMs: number, leaseMs: number): void {
-    const untilMonoMs = sentAtMonoMs + leaseMs * TRUSTED_SHARE;
-    // A store that shortens the lease takes back what it promised before.
-    const shortened = leaseMs < this.leaseMs;
-    this.leaseMs = leaseMs;
-    if (untilMonoMs <= this.heldUntilMonoMs && !shortened) return;
-    this.heldUntilMonoMs = untilMonoMs;
-    this.confirmedAtMonoMs = this.clock.now();
-    this.noteAnswer(Math.max(this.madeAtMonoMs, sentAtMonoMs), this.confirmedAtMonoMs);
-    if (shortened) this.holder?.retime();
-    this.startTurn();
+  advance(claim: OwnClaim): void {
+    while (this.turnsTaken < TURNS_PER_BATCH) {
+      const from = this.waiters.length > 0 ? this : this.neighbourOf(claim);
+      if (!from || !claim.hasRoom) break;
+      const waiter = from.waiters.shift() as Waiter;
+      const hold = new Hold(claim, waiter, (claim.token as bigint) * TOKEN_STEP + (TURNS[this.turnsTaken++] as bigint));
+      claim.holders.push(hold);
+      waiter.admit(hold.root);
+      if (from !== this) from.releaseSpareClaims();
+    }
+    this.releaseSpareClaims();
   }
 
-  grant(token: bigint): void {
-    this.token ??= token;
-    this.heldBackBy = undefined;
-    this.startTurn();
+  refused(): void {
+    for (const waiter of [...this.waiters]) waiter.refuse();
   }
 
-  holdBack(reason: string | undefined): void {
-    this.heldBackBy = reason;
+  dropped(tellHolders: () => void): void {
+    const waiters = this.waiters.splice(0);
+    // A listener to the loss may ask for the key at once, and must not get a turn under the lost claim.
+    this.openUntilMonoMs = undefined;
+    // The holders hear first: a release may let somebody else in.
+    tellHolders();
+    this.releaseSpareClaims();
+    for (const waiter of waiters) if (waiter.batch === this) this.keyState.requeue(waiter);
   }
 
-  refuse(): void {
-    this.noteAnswer(this.madeAtMonoMs, this.clock.now());
-    for (const waiter of this.waiters) waiter.refuse();
-  }
-
-  drop(reason: string): void {
-    // Past the deadline the claim may have expired after the work had ended, which is no loss.
-    if (this.leaver && this.clock.now() < this.heldUntilMonoMs) this.leaver.lose(reason);
-    if (this.ended) return;
-    const { waiters, holder } = this;
-    this.waiters = [];
-    // A listener to the loss may ask for the key at once, and must not get a turn under this claim.
-    this.openUntilMonoMs = -Infinity;
-    // The holder hears first: the release below may let somebody else in.
-    holder?.lose(reason);
-    void this.end();
+  failed(claim: OwnClaim, cause: Error): void {
+    const { connection, key } = this.keyState;
+    const isIdle = claim.holders.length === 0;
+    // The first waiters have claims of their own, which may yet be served.
+    const waiters = this.waiters.splice(this.countIdleClaims() - (isIdle ? 1 : 0));
+    this.openUntilMonoMs = undefined;
+    if (isIdle) this.release(claim);
     for (const waiter of waiters) {
-      if (waiter.claim === this) this.keyState.requeue(waiter);
+      waiter.abort(
+        cause instanceof LockOverloadError ? cause : connection.unreachable(`lock ${quote(key)}`, cause, key),
+      );
     }
   }
 
-  fail(cause: Error): void {
-    const { connection } = this.keyState;
-    const action = `lock ${quote(this.key)}`;
-    for (const waiter of this.waiters) {
-      waiter.abort(cause instanceof LockOverloadError ? cause : connection.unreachable(action, cause, this.key));
+  /**
+   * The batch of this process that is next in the store's queue, if nobody else stands before it. Serving its callers
+   * under `claim` overtakes nobody, and saves them the round trip of a hand-off.
+   */
+  private neighbourOf(claim: OwnClaim): Batch | undefined {
+    if (this.openUntilMonoMs === undefined || claim.mode === 'read') return undefined;
+    // Only a semaphore has other holders to look past. The bound keeps a release cheap where it has thousands.
+    for (let next = claim.behind, looks = 0; next?.adjoins && looks < TURNS_PER_BATCH; next = next.behind, looks++) {
+      const { batch } = next;
+      // If the store has let the next one in, it no longer has this claim.
+      if (claim.mode !== 'semaphore' && next.token !== undefined) break;
+      if (batch.waiters.length === 0) continue;
+      return batch.openUntilMonoMs !== undefined && asksAlike(batch.call, this.call) ? batch : undefined;
     }
-  }
-
-  /** Passes the lock to the next member, or else frees the claim and returns the store's answer. */
-  endTurn(): Promise<void> | undefined {
-    const { holder } = this;
-    this.holder = undefined;
-    if (this.waiters.length === 0) {
-      this.leaver = holder;
-      return this.end();
-    }
-    this.startTurn();
     return undefined;
   }
 
-  /** Stops caring for the claim without freeing it, because its holder may still be at work. */
-  abandon(): void {
-    this.ended = true;
+  private countIdleClaims(): number {
+    let count = 0;
+    for (const { holders } of this.claims) if (holders.length === 0) count++;
+    return count;
   }
 
-  private noteAnswer(askedAtMonoMs: number, nowMonoMs: number): void {
-    if (this.isTimed) this.keyState.connection.noteAnswer(askedAtMonoMs, nowMonoMs);
-    this.isTimed = false;
+  /** No claim is kept without a caller for it. The newest go first, so that the waiters keep the best places. */
+  private releaseSpareClaims(): void {
+    // Counted anew each time, since a store may grant another claim before its `release` returns.
+    while (this.countIdleClaims() > this.waiters.length) {
+      this.release(this.claims.findLast(({ holders }) => holders.length === 0) as OwnClaim);
+    }
   }
 
-  private startTurn(): void {
-    if (this.ended || this.holder || this.token === undefined || !this.fresh) return;
-    const waiter = this.waiters.shift();
-    if (!waiter) return;
-    this.holder = new Hold(this, waiter, this.token * TOKEN_STEP + BigInt(this.turnsTaken++));
-    waiter.admit(this.holder.root);
-  }
-
-  private end(): Promise<void> | undefined {
-    if (this.ended) return undefined;
-    this.ended = true;
-    this.keyState.claimEnded(this);
-    return this.store.release(this);
+  private release(claim: OwnClaim): void {
+    const { claims } = this;
+    if (claims.at(-1) === claim) claims.pop();
+    else claims.splice(claims.indexOf(claim), 1);
+    this.claim = claims.at(-1) ?? claim;
+    claim.release();
   }
 }

@@ -48,7 +48,7 @@ export class FreeKeys {
         frames.push(frame);
       }
     } finally {
-      waiter.claim = undefined;
+      waiter.batch = undefined;
       for (const attempt of tries) attempt.close();
     }
   }
@@ -58,7 +58,7 @@ export class FreeKeys {
     while (attempt.waiting && waiter.waiting) {
       // The call's deadline goes by these to tell a silent store from a busy key.
       waiter.key = attempt.key;
-      waiter.claim = attempt.claim;
+      waiter.batch = attempt.batch;
       await Promise.race([attempt.nextChange(), waiter.nextChange()]);
     }
   }

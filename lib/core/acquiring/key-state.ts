@@ -1,7 +1,7 @@
 import { hostname } from 'node:os';
 import type { ClaimInfo, LockKind, LockState, LockTarget } from '../../store/contract.js';
 import type { Connection } from '../application/connection.js';
-import { Batch, type BatchOwner } from './batch.js';
+import { Batch, type BatchOwner, type OwnClaim } from './batch.js';
 import { HOLDERS_NAMED } from './timeout-error.js';
 import type { Waiter } from './waiter.js';
 
@@ -12,11 +12,7 @@ const statesOfConnection = new WeakMap<Connection, KeyStates>();
 /** What one application has going on one key of one back end. It lasts as long as the key has claims. */
 class KeyState implements BatchOwner {
   holders = 0;
-  private claims = 0;
-  /** Only the newest claim takes more callers, so that one process's callers are served in the order they asked. */
-  private newest: Batch | undefined;
-  /** The other claims, oldest first. A key that is not contended has none, and pays for no set. */
-  private older: Set<Batch> | undefined;
+  private newest: OwnClaim | undefined;
   private lookup: Promise<ClaimInfo[] | undefined> | undefined;
 
   constructor(
@@ -27,35 +23,47 @@ class KeyState implements BatchOwner {
   ) {}
 
   submit(waiter: Waiter): void {
-    if (this.newest?.join(waiter)) return;
-    const batch = new Batch(this, waiter);
-    if (this.newest?.place) (this.older ??= new Set()).add(this.newest);
-    this.newest = batch;
-    if (this.claims++ === 0) this.registry.set(this.key, this);
-    batch.enqueue();
+    // Only the newest batch takes more callers, so that one process's callers are served in the order they asked.
+    const newest = this.newest?.batch;
+    (newest?.accepts(waiter.call) ? newest : new Batch(this, waiter.call)).add(waiter);
   }
 
   requeue(waiter: Waiter): void {
     queueInStore(waiter);
   }
 
-  claimEnded(batch: Batch): void {
-    this.older?.delete(batch);
-    if (--this.claims === 0) this.registry.delete(this.key);
+  append(claim: OwnClaim): void {
+    if (this.newest) this.newest.behind = claim;
+    else this.registry.set(this.key, this);
+    claim.ahead = this.newest;
+    this.newest = claim;
   }
 
-  /** Each of the store's `claims`, with how many more callers wait in it if it is one of ours. */
-  countCallers(claims: readonly ClaimInfo[], place: Batch['place']): [ClaimInfo, behind: number][] {
-    const batches = [...(this.older ?? []), this.newest].filter((batch) => batch?.place === place);
+  remove(claim: OwnClaim): void {
+    const { ahead, behind } = claim;
+    claim.ahead = claim.behind = undefined;
+    if (ahead) ahead.behind = behind;
+    if (behind) {
+      behind.ahead = ahead;
+      behind.adjoins &&= claim.adjoins && ahead !== undefined;
+    } else {
+      this.newest = ahead;
+      if (!ahead) this.registry.delete(this.key);
+    }
+  }
+
+  /** Each of the store's holders or waiters, with our claim if it is one. */
+  match(infos: readonly ClaimInfo[], granted: boolean): [ClaimInfo, OwnClaim | undefined][] {
+    const newestFirst: OwnClaim[] = [];
+    for (let claim = this.newest; claim; claim = claim.ahead) {
+      if ((claim.token !== undefined) === granted) newestFirst.push(claim);
+    }
     const host = hostname();
-    let next = 0;
     // A store does not show the ids of claims, but it keeps ours in the order in which we made them.
-    return claims.map((claim) => {
-      const batch = batches[next];
-      const isOurs = claim.pid === process.pid && claim.host === host;
-      if (!batch || !isOurs || claim.mode !== batch.mode || claim.label !== batch.label) return [claim, 0];
-      next++;
-      return [claim, batch.callersBehind];
+    return infos.map((info) => {
+      const claim = newestFirst.at(-1);
+      const isOurs = info.pid === process.pid && info.host === host;
+      return [info, isOurs && info.mode === claim?.mode && info.label === claim.label ? newestFirst.pop() : undefined];
     });
   }
 
@@ -79,14 +87,22 @@ export function queueInStore(waiter: Waiter): void {
   (states[kind].get(waiter.key) ?? new KeyState(connection, kind, waiter.key, states[kind])).submit(waiter);
 }
 
-/** Adds to what the store shows the callers who wait in this application's batches, each as a copy of its claim. */
+/** How many callers wait behind `claim` without a claim of their own. */
+function callersBehind(claim: OwnClaim | undefined): number {
+  return claim && claim.batch.claim === claim ? claim.batch.hiddenWaiters : 0;
+}
+
+/** Adds to what the store shows the other callers in this application's batches, each as a copy of its claim. */
 export function withBatchedCallers(connection: Connection, { key, kind }: LockTarget, state: LockState): LockState {
   const keyState = statesOfConnection.get(connection)?.[kind].get(key);
   if (!keyState) return state;
-  const copies = (claim: ClaimInfo, length: number): ClaimInfo[] => Array.from({ length }, () => ({ ...claim }));
-  const waiters = [
-    ...keyState.countCallers(state.holders, 'holders').flatMap(([claim, behind]) => copies(claim, behind)),
-    ...keyState.countCallers(state.waiters, 'waiters').flatMap(([claim, behind]) => copies(claim, behind + 1)),
-  ];
-  return { holders: state.holders, waiters };
+  const copies = (info: ClaimInfo, length: number): ClaimInfo[] => Array.from({ length }, () => ({ ...info }));
+  const holders = keyState.match(state.holders, true);
+  return {
+    holders: holders.flatMap(([info, claim]) => copies(info, claim?.holders.length || 1)),
+    waiters: [
+      ...holders.flatMap(([info, claim]) => copies(info, callersBehind(claim))),
+      ...keyState.match(state.waiters, false).flatMap(([info, claim]) => copies(info, callersBehind(claim) + 1)),
+    ],
+  };
 }

@@ -40,8 +40,8 @@ function giveBack(frames: ReentryFrame[]): void {
 /**
  * Takes all of `keys`, in order and under one deadline, or none. Gives `undefined` if an optional call finds one busy.
  *
- * A free key goes like this. `queueInStore` makes a `Batch`, which is the claim, and hands it to the store. The store
- * confirms and grants it, and the batch starts a turn: a `Hold`, whose first frame wakes the waiter here.
+ * A free key goes like this. `queueInStore` makes a `Batch`, which hands its claim to the store. The store
+ * confirms and grants that, and the batch starts a turn: a `Hold`, whose first frame wakes the waiter here.
  */
 export async function take(call: Call, { given, stored: keys }: Keys): Promise<HeldLock | undefined> {
   const scope = currentScope();

@@ -9,15 +9,16 @@ import type { Branch, ReentryFrame } from '../holding/reentry-frame.js';
 import { type ClaimStatus, Deadline, type TimedWait } from './deadline.js';
 import { timeoutError } from './timeout-error.js';
 
-/** The claim in the store's queue that a waiter is part of. */
-export interface WaiterClaim extends ClaimStatus {
+/** The batch that a waiter is part of. */
+export interface WaiterBatch {
+  readonly claim: ClaimStatus;
   withdraw(waiter: Waiter): void;
 }
 
 /** One call's wait for its keys, one after another, under one deadline. */
 export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
   /** Where it waits in the store's queue, if it does. */
-  claim: WaiterClaim | undefined;
+  batch: WaiterBatch | undefined;
   /** Says whether the key is held in the call's own context, by a holder that was not seen to await it. */
   suspectsHolder: (() => boolean) | undefined;
   /** The frame among whose branches it waits, if it does. */
@@ -37,6 +38,10 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
 
   get backend(): string {
     return this.call.connection.name;
+  }
+
+  get claim(): ClaimStatus | undefined {
+    return this.batch?.claim;
   }
 
   get waiting(): boolean {
@@ -94,7 +99,7 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
   }
 
   admit(frame: ReentryFrame): void {
-    this.claim = this.parent = undefined;
+    this.batch = this.parent = undefined;
     this.frame = frame;
     this.wake();
   }
@@ -146,9 +151,9 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
   }
 
   private leavePlace(): void {
-    const { claim, parent } = this;
-    this.claim = this.parent = undefined;
-    claim?.withdraw(this);
+    const { batch, parent } = this;
+    this.batch = this.parent = undefined;
+    batch?.withdraw(this);
     parent?.withdraw(this);
   }
 

@@ -11,7 +11,7 @@ export interface GrantedClaim {
   readonly heldUntilMonoMs: number;
   drop(reason: string): void;
   /** Passes the lock on. Gives the store's answer if that frees the claim. */
-  endTurn(): Promise<void> | undefined;
+  endTurn(holder: Hold): Promise<void> | undefined;
   abandon(): void;
 }
 
@@ -164,7 +164,7 @@ export class Hold implements SharedHold {
     this.timer = undefined;
     this.claim.keyState.holders--;
     this.runtime.holds.delete(this);
-    const freed = this.claim.endTurn();
+    const freed = this.claim.endTurn(this);
     this.runtime.noteEnd();
     return freed;
   }

@@ -72,6 +72,11 @@ export class TrackedClaim<Data = unknown> {
     this.keeper.refresh(this);
   }
 
+  /** As `Claim.follows`. */
+  follows(id: string): void {
+    if (this.state !== 'ended') this.claim.follows(id);
+  }
+
   /** As `Claim.holdBack`. */
   holdBack(reason: string | undefined): void {
     if (this.state !== 'ended') this.claim.holdBack(reason);

@@ -1,12 +1,13 @@
 import assert from 'node:assert/strict';
 import { LockLostError } from '../../common/errors.js';
+import type { Lock } from '../../core/types/lock.js';
 import { check } from '../test-context.js';
 import { assertRising, Forbidden, Gate, Gauge, Pending, rejection, times, until } from '../tools.js';
 
 /** So wide that calls of one tick fall into it on any machine. */
 const WIDE = { batchWindow: '30s' };
 
-/** Waiting exclusive callers of one process share a claim, and take turns on it. */
+/** Callers of one process share their place in the queue. */
 export const batchCases = [
   check('shares a claim among up to 64 callers, who get turns and tokens of their own', ['queue'], async (context) => {
     const [a, b] = await context.pair(WIDE);
@@ -29,6 +30,55 @@ export const batchCases = [
       times(130, (index) => index),
     );
     assertRising(tokens);
+  }),
+
+  check(
+    'lets readers in together under one claim, and keeps it until the last has left',
+    ['queue'],
+    async (context) => {
+      const [a, b] = await context.pair(WIDE);
+      const lock = await b.acquire('k');
+      const asked = times(5, () => a.acquire('k', { mode: 'read' }));
+      await b.untilWaiters('k', 1);
+      await lock.release();
+      const readers = await Promise.all(asked);
+      assert.equal((await a.inspect('k')).holders.length, 5);
+      const writer = await b.queue('k');
+      for (const reader of readers) {
+        await writer.assertStillWaiting();
+        await reader.release();
+      }
+      assertRising([lock.token, ...readers.map(({ token }) => token), (await writer.outcome()).token]);
+    },
+  ),
+
+  check('tells each reader of a claim that it was evicted', ['queue'], async (context) => {
+    const [a, b] = await context.pair({ ...WIDE, lease: context.leaseMs });
+    const readers = await Promise.all(times(3, () => a.acquire('k', { mode: 'read' })));
+    await b.forceRelease('k');
+    await until('every reader is told', () => readers.every(({ signal }) => signal.aborted));
+  }),
+
+  check('uses every permit for a batch, passes each on, and keeps none unused', ['queue'], async (context) => {
+    const [a, b] = await context.pair(WIDE);
+    const [options, target] = [{ permits: 3 }, { semaphore: true }];
+    const inside: Lock[] = [];
+    const calls = times(8, async () => inside.push(await a.acquire('k', options)));
+    await until('three are inside', () => inside.length === 3);
+    await b.untilWaiters('k', 1, target);
+    assert.equal((await a.inspect('k', target)).waiters.length, 5);
+    // Its larger number would let it in at once, but for those who asked before it.
+    const outsider = await b.queue('k', { permits: 4 });
+    for (let left = 5; left > 0; left--) {
+      await outsider.assertStillWaiting();
+      await inside.shift()?.release();
+      await until('the next is inside', () => inside.length === 3);
+    }
+    await Promise.all(calls);
+    await (await outsider.outcome()).release();
+    await inside.shift()?.release();
+    assert.equal(await b.canTake('k', options), true);
+    assert.equal((await b.inspect('k', target)).holders.length, 2);
   }),
 
   check('delays nobody to fill a batch', [], async (context) => {
