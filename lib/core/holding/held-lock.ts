@@ -35,6 +35,7 @@ export class HeldLock implements Lock, LossListener, Enclosure {
   #open = true;
   #loss: LockLostError | undefined;
   #controller: AbortController | undefined;
+  #lossListeners: Set<() => void> | undefined;
   #freeing: Promise<void> | undefined;
 
   constructor(call: Call, keys: readonly [string, ...string[]], frames: readonly ReentryFrame[]) {
@@ -80,6 +81,11 @@ export class HeldLock implements Lock, LossListener, Enclosure {
       if (this.#loss) this.#controller.abort(this.#loss);
     }
     return this.#controller.signal;
+  }
+
+  /** For the library's own use, to hear of a loss without the cost of an `AbortSignal`. */
+  get lossListeners(): Set<() => void> {
+    return (this.#lossListeners ??= new Set());
   }
 
   /** Not yet released. It may have been lost. */
@@ -179,6 +185,7 @@ export class HeldLock implements Lock, LossListener, Enclosure {
 
   onLoss(error: LockLostError): void {
     this.#loss ??= error;
+    for (const listener of this.#lossListeners ?? []) detach(listener);
     if (this.#controller) this.interrupt(error);
   }
 
