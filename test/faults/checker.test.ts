@@ -13,7 +13,7 @@ interface HoldOptions {
   askedAt?: number;
   /** Its place in a batch. */
   turn?: number;
-  outcome?: 'acknowledged' | 'refused';
+  outcome?: 'acknowledged' | 'refused' | 'undone';
   code?: string;
 }
 
@@ -63,6 +63,21 @@ describe('the check of updates', () => {
   it('finds a refused update that was stored', () => {
     const refused = hold('a.1', 1, 10, 20, { outcome: 'refused', code: 'LOCK_LOST' });
     expect(failed([refused], counter('a.1', ['a.1', null, 64]))).toEqual(['updates']);
+  });
+
+  it('finds an update that was stored although its holder threw', () => {
+    const undone = hold('a.1', 1, 10, 20, { outcome: 'undone' });
+    expect(failed([undone], counter('a.1', ['a.1', null, 64]))).toEqual(['updates']);
+  });
+
+  it("finds a listener's write that was rolled back with the holder's", () => {
+    const history = [
+      hold('a.1', 1, 10, 20, { outcome: 'undone' }),
+      { type: 'noted', at: 15, key: 'k', call: 'a.1' } as const,
+    ];
+    const withNotes = (...notes: string[]) => ({ counters: { k: { head: null, updates: [], notes } } });
+    expect(failed(history, withNotes('a.1'))).toEqual([]);
+    expect(failed(history, withNotes())).toEqual(['updates']);
   });
 
   it('finds a write over that of a later holder', () => {

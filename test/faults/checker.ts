@@ -1,7 +1,10 @@
 import { beliefsByKey, type Call, callsOf, type Finding } from './checks/calls.js';
 import { checkOverlap, checkPermits, checkTokens } from './checks/exclusion.js';
 import { excusesFor } from './checks/excuses.js';
+import { checkExercise } from './checks/exercise.js';
 import { checkProgress, type Goal, type Recovery } from './checks/progress.js';
+import { usesOf } from './checks/recipe-rules.js';
+import { checkRecipes } from './checks/recipes.js';
 import { checkUpdates, lostUpdates } from './checks/updates.js';
 import { entriesOf, type Entry } from './history.js';
 
@@ -11,6 +14,8 @@ export interface Verdict {
   /** What would be violations, but for an exception that the promises state. */
   excused: Finding[];
   recoveries: Recovery[];
+  /** How often each kind of work succeeded. */
+  exercised: Record<string, number>;
   counts: Record<'faults' | 'holds' | 'losses' | 'acknowledged' | 'lostUpdates' | 'refused' | 'refusedByToken', number>;
 }
 
@@ -39,11 +44,15 @@ export function check(history: readonly Entry[], goals: readonly Goal[], leaseMs
   const counters = Object.entries(final.counters);
   const excuses = excusesFor(history, leaseMs);
   const progress = checkProgress(history, calls, goals, leaseMs);
+  const uses = usesOf(history);
+  const exercise = checkExercise(history, calls, uses);
   const findings: Finding[] = [
     ...counters.flatMap(([key, counter]) => [...checkUpdates(key, counter, calls)]),
     ...beliefsByKey(calls).flatMap((beliefs) =>
       [checkOverlap, checkPermits, checkTokens].flatMap((each) => [...each(beliefs, excuses)]),
     ),
+    ...checkRecipes(history, uses),
+    ...exercise.findings,
     ...progress.findings,
     ...final.leftovers.map((name): Finding => ({ check: 'leftovers', at: final.at, text: `${name} was left over` })),
     ...checkErrors(history, calls),
@@ -53,6 +62,7 @@ export function check(history: readonly Entry[], goals: readonly Goal[], leaseMs
     violations: findings.filter(({ excuse }) => !excuse),
     excused: findings.filter(({ excuse }) => excuse),
     recoveries: progress.recoveries,
+    exercised: exercise.exercised,
     counts: {
       faults: entriesOf(history, 'fault').length,
       holds: count(({ entered }) => entered),

@@ -1,6 +1,7 @@
 import { closeSync, fstatSync, openSync, readdirSync, readSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
 import type { LockMode } from 'nestjs-distributed-lock';
+import type { WorkKind } from './work-kinds.js';
 
 /** Milliseconds on the machine's monotonic clock. Unlike `performance.now()`, it is the same in every process. */
 export function monoMs(): number {
@@ -17,11 +18,40 @@ export interface Update {
 export interface Counter {
   head: string | null;
   updates: Update[];
+  /** The holders whose listeners have stored a note. */
+  notes?: string[];
 }
+
+export type RecipeName =
+  'once' | 'tick' | 'rate-limit' | 'reservation' | 'resume' | 'latch count' | 'latch wait' | 'barrier';
+
+export type RecipeFact =
+  | {
+      type: 'began';
+      call: string;
+      worker: string;
+      recipe: RecipeName;
+      key: string;
+      /** What counts a latch down. Default: the worker. */
+      id?: string;
+      /** The call whose ticket is resumed. */
+      of?: string;
+      /** The duration of a reservation. */
+      lastsMs?: number;
+      /** The time of a tick. */
+      dueAt?: number;
+    }
+  /**
+   * A recipe's work started, at some moment after `before`, or a resumed reservation is about to be released. `value` is
+   * a reservation's token, or the time of a rate limit's grant on the store's clock if that is known.
+   */
+  | { type: 'worked'; call: string; before?: number; value?: number | string }
+  /** `value` is the result of `once`, until when a reservation certainly stands, or the token that was resumed. */
+  | { type: 'returned'; call: string; value?: string; code?: string; message?: string };
 
 export type Fact =
   // Written by the workers.
-  | { type: 'asked'; call: string; worker: string; keys: string[]; mode: LockMode; permits?: number }
+  | { type: 'asked'; call: string; worker: string; keys: string[]; mode: LockMode; permits?: number; kind?: WorkKind }
   /** The first `assertHeld()` of a call passed, at some moment between `before` and `at`. */
   | { type: 'entered'; call: string; before: number; tokens: Record<string, string> }
   /** A later one passed, at some moment after `before`. */
@@ -29,10 +59,16 @@ export type Fact =
   | { type: 'acknowledged'; call: string }
   /** The transaction rejected with a `LockLostError`. `byToken`: only the fence row knew. */
   | { type: 'refused'; call: string; byToken: boolean }
+  /** The holder threw, to have its transaction rolled back. */
+  | { type: 'undone'; call: string }
+  /** A listener of this holder was told that its note was stored. */
+  | { type: 'noted'; key: string; call: string }
+  | RecipeFact
   | { type: 'ended'; call: string; code?: string; message?: string }
   | { type: 'aimed'; worker: string; point: string; call?: string }
   | { type: 'log'; worker?: string; message: string }
   // Written by the runner.
+  | { type: 'planned'; kinds: WorkKind[] }
   | { type: 'fault'; step: number; kind: string; victim: string }
   | { type: 'stalled'; from: number }
   | { type: 'killed'; worker: string }

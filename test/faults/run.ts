@@ -32,6 +32,8 @@ export interface RunOptions {
   /** Leaves the other kinds out. */
   only?: readonly FaultKind[];
   control?: Control;
+  /** The built released version. With it, every second worker runs that. */
+  releasedDir?: string;
 }
 
 export interface RunHooks {
@@ -98,7 +100,7 @@ function watchForStalls(journal: Journal): Disposable {
 
 /** Starts a store and workers, puts them through the seed's faults, and judges what happened. */
 export async function runFaults(options: RunOptions, hooks: RunHooks): Promise<RunResult> {
-  const { seed, leaseMs, control, dataUrl } = options;
+  const { seed, leaseMs, control, dataUrl, releasedDir } = options;
   await using target = await TARGETS[options.backend].start();
   // Loading a driver blocks this process, and so every link. It must not happen among the faults.
   await (await buildBackend(target.spec)).close?.();
@@ -111,7 +113,7 @@ export async function runFaults(options: RunOptions, hooks: RunHooks): Promise<R
   using journal = new Journal(historyDir, 'runner');
   using _watch = watchForStalls(journal);
   const reader = new HistoryReader(historyDir);
-  const job = { seed, leaseMs, dataUrl, historyDir, fenced: control !== 'unfenced' };
+  const job = { seed, leaseMs, dataUrl, historyDir, releasedDir, fenced: control !== 'unfenced' };
   const driver = control === 'broken' ? join(__dirname, 'drivers/broken.ts') : undefined;
   await using crew = new Crew(target, job, journal, reader, driver);
   const workers = [];

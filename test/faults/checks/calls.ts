@@ -1,7 +1,9 @@
 import type { LockMode } from 'nestjs-distributed-lock';
 import type { Entry, EntryOf } from '../history.js';
+import type { RuleName } from './recipe-rules.js';
 
-export type CheckName = 'updates' | 'overlap' | 'permits' | 'tokens' | 'progress' | 'leftovers' | 'errors';
+export type CheckName =
+  'updates' | 'overlap' | 'permits' | 'tokens' | 'progress' | 'leftovers' | 'errors' | 'exercise' | RuleName;
 
 /** Something that should not have happened. */
 export interface Finding {
@@ -18,6 +20,8 @@ export interface Call extends EntryOf<'asked'> {
   lastHeldAt?: number;
   acknowledged?: EntryOf<'acknowledged'>;
   refused?: EntryOf<'refused'>;
+  undone?: EntryOf<'undone'>;
+  noted?: EntryOf<'noted'>;
   ended?: EntryOf<'ended'>;
 }
 
@@ -49,6 +53,8 @@ export function callsOf(history: readonly Entry[]): Call[] {
     else if (entry.type === 'entered') call.entered = entry;
     else if (entry.type === 'acknowledged') call.acknowledged = entry;
     else if (entry.type === 'refused') call.refused = entry;
+    else if (entry.type === 'undone') call.undone = entry;
+    else if (entry.type === 'noted') call.noted = entry;
     else if (entry.type === 'ended') call.ended = entry;
   }
   return [...calls.values()];

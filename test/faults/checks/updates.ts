@@ -15,15 +15,21 @@ export function lostUpdates(key: string, counter: Counter, calls: readonly Call[
   return calls.filter(({ call, keys, acknowledged }) => acknowledged && keys.includes(key) && !kept.has(call));
 }
 
-/** No acknowledged update is lost, no refused one is applied, and none is built on that of a later holder. */
+/** No acknowledged write is lost, no refused one is applied, and none is built on that of a later holder. */
 export function* checkUpdates(key: string, counter: Counter, calls: readonly Call[]): Generator<Finding> {
   for (const { call, acknowledged } of lostUpdates(key, counter, calls)) {
     yield { check: 'updates', at: acknowledged!.at, text: `the acknowledged update ${call} of ${key} was lost` };
   }
   const stored = new Set(counter.updates.map(({ call }) => call));
-  for (const { call, refused } of calls) {
-    if (!refused || !stored.has(call)) continue;
-    yield { check: 'updates', at: refused.at, text: `the refused update ${call} of ${key} was applied` };
+  const notes = new Set(counter.notes);
+  for (const { call, refused, undone, noted } of calls) {
+    const failure = refused ?? undone;
+    if (failure && stored.has(call)) {
+      yield { check: 'updates', at: failure.at, text: `the ${failure.type} update ${call} of ${key} was applied` };
+    }
+    if (noted?.key === key && !notes.has(call)) {
+      yield { check: 'updates', at: noted.at, text: `the acknowledged note of a listener of ${call} was lost` };
+    }
   }
   const lineage = lineageOf(counter);
   for (const [index, { call, token }] of lineage.entries()) {

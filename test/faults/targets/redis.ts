@@ -6,10 +6,10 @@ import { type RedisCluster, startRedisCluster } from '../../../scripts/servers/r
 import { command, type RedisSentinel, startRedisSentinel } from '../../../scripts/servers/redis-sentinel.js';
 import { type Blow, freeze, NAMESPACE, restart, type RunningTarget, singleServer, type Target } from './target.js';
 
-/** Every key but the meta hashes, of which there is a fixed number. */
+/** Every key but the meta hashes, of which there is a fixed number, and the records, which last until they expire. */
 async function keysOn(servers: ManagedServer[]): Promise<string[]> {
   const keys: string[] = (await Promise.all(servers.map((server) => command(server, 'KEYS', '*')))).flat();
-  return keys.filter((key) => !/\{\d+\}meta$/.test(key));
+  return keys.filter((key) => !/\{\d+\}(meta$|expiry$|r:)/.test(key));
 }
 
 export const redis: Target = {

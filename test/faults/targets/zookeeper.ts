@@ -8,7 +8,10 @@ const specOf = (address: string): BackendSpec => ({ driver: 'zookeeper', address
 
 async function nodesAndWatches(address: string): Promise<string[]> {
   const store = await runningZooKeeper(address);
-  const count = await store.countEntries(NAMESPACE).finally(() => store.stop!());
+  const counting = Promise.all([NAMESPACE, `${NAMESPACE}/%records`].map((root) => store.countEntries(root)));
+  const [all = 0, records = 0] = await counting.finally(() => store.stop!());
+  // Records last until they expire, and so does the node above them.
+  const count = records > 0 ? all - records - 1 : all;
   return count === 0 ? [] : [`a set of ${count} nodes and watches`];
 }
 
