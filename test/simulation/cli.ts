@@ -4,7 +4,7 @@ import { parseCount, parseDuration } from '../../lib/common/values.js';
 import { format } from './history.js';
 import { describeFailure } from './report.js';
 import { simulate } from './run.js';
-import { WORKLOADS } from './workloads.js';
+import { WORKLOADS } from './workloads/index.js';
 
 const HELP = `Usage: npm run simulate -- [options]
 

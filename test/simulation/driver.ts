@@ -43,7 +43,11 @@ export class SimulatedDriver implements StoreDriver<Reply>, Client {
     leaseMs: number,
   ) {
     const progress = () => this.socket?.progress;
-    this.silence = new SilenceWatch(link.machine, 0.3 * leaseMs, progress, (cause) => this.host.fail(cause, 'outage'));
+    this.silence = new SilenceWatch(link.machine, leaseMs / 4, progress, (cause) => this.host.fail(cause, 'outage'));
+  }
+
+  get pid(): number {
+    return this.link.machine.pid;
   }
 
   async connect(host: DriverHost): Promise<void> {

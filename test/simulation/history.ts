@@ -1,6 +1,12 @@
 import type { Fact as SuiteFact } from '../faults/history.js';
 
-export type RecipeName = 'once' | 'tick' | 'rate-limit' | 'reservation' | 'latch count' | 'latch wait' | 'barrier';
+/** The calls of recipes. The first word names the check that judges each. */
+export const RECIPE_NAMES = [
+  ...['once', 'tick', 'interval', 'leader-tick', 'rate-limit', 'latch count', 'latch wait', 'barrier'],
+  ...['reservation', 'reservation resume', 'reservation extend', 'reservation release'],
+] as const;
+
+export type RecipeName = (typeof RECIPE_NAMES)[number];
 
 /** The fault suite's facts about lock calls, and those that only a simulation can know. */
 export type Fact =
@@ -13,7 +19,8 @@ export type Fact =
   /** The store took a granted claim away behind its holder's back. */
   | { type: 'taken'; key: string; token: string; why: 'evicted' | 'forgot' }
   | { type: 'expired'; key: string; token: string }
-  | { type: 'began'; call: string; worker: string; recipe: RecipeName; key: string }
+  /** `cost` is that of a rate-limited call, and `token` that of the reservation that a call is about. */
+  | { type: 'began'; call: string; worker: string; recipe: RecipeName; key: string; cost?: number; token?: number }
   /** A recipe's work started. For a rate limit, `value` is the time of the grant on the store's clock. */
   | { type: 'worked'; call: string; value?: number }
   | { type: 'returned'; call: string; value?: string; code?: string; message?: string }
@@ -47,6 +54,9 @@ export const PERMITS = 2;
 export const PARTIES = 3;
 export const LATCH_COUNT = 3;
 export const RATE = { limit: 3, per: 2000 };
+export const INTERVAL_MS = 3000;
+export const RESERVED_MS = 2000;
+export const EXTENDED_MS = 4000;
 
 export function format({ at, type, ...rest }: Entry): string {
   return `${at.toFixed(3).padStart(11)} ${type.padEnd(8)} ${JSON.stringify(rest)}`;

@@ -1,13 +1,12 @@
-import crypto from 'node:crypto';
-import { syncBuiltinESMExports } from 'node:module';
 import { check } from './checker.js';
+import { replaceGlobals } from './globals.js';
 import type { Entry, Finding, Setup } from './history.js';
 import type { Trouble } from './network.js';
 import { FastRandom } from './random.js';
 import { Server } from './server.js';
 import { questionHolders, type Stage, Worker } from './worker.js';
-import { WORKLOADS } from './workloads.js';
-import { EPOCH_MS, World } from './world.js';
+import { WORKLOADS } from './workloads/index.js';
+import { World } from './world.js';
 
 export const FAULT_KINDS = [
   ...['cut', 'silent', 'lost replies', 'slow', 'duplicates', 'freeze', 'kill', 'shutdown', 'drain', 'eviction'],
@@ -66,7 +65,7 @@ class Story {
 
   private start(): void {
     const { world, setup } = this.stage;
-    const worker = new Worker(this.stage, `p${++this.started}`);
+    const worker = new Worker(this.stage, ++this.started);
     if (this.storeDownUntil > world.now) worker.link.suffer('cut', this.storeDownUntil - world.now);
     this.workers.push(worker);
     for (const name of this.workloads) worker.repeat(setup.leaseMs, () => WORKLOADS[name]!(worker));
@@ -111,7 +110,12 @@ class Story {
   private strike(kind: string, worker: Worker, gapMs: number): void {
     const { world, server, setup, inside } = this.stage;
     const { random } = world;
-    const longMs = random.between(0, setup.leaseMs * random.pick([0.05, 0.33, 1, 1.5]));
+    // Some end just short of a third of a lease, which is the longest outage that must lose nothing.
+    const leases = random.pick([
+      ...[0.05, 0.33, 1, 1.5].map((most) => random.between(0, most)),
+      random.between(0.3, 0.333),
+    ]);
+    const longMs = leases * setup.leaseMs;
     // When faults come fast, most are short, or nothing would ever get done.
     const ms = random.between(0, 1) < 0.1 ? longMs : Math.min(longMs, 2 * gapMs);
     const record = (victim: string, lastsMs = ms) => world.record({ type: 'fault', kind, victim, ms: lastsMs });
@@ -147,7 +151,7 @@ class Story {
   }
 }
 
-/** Runs and judges the history of one seed. Runs must not overlap, as each replaces `Date.now` and `randomBytes`. */
+/** Runs and judges the history of one seed. Runs must not overlap, as each replaces Node's globals. */
 export async function simulate(seed: number, only?: string): Promise<Outcome> {
   const random = new FastRandom(`simulation/${seed}`);
   const world = new World(random);
@@ -159,23 +163,15 @@ export async function simulate(seed: number, only?: string): Promise<Outcome> {
   };
   const inside: Stage['inside'] = new Set();
   const server = new Server(world, setup.leaseMs, (key) => questionHolders(stage, [key]));
-  const stage: Stage = { world, setup, server, inside, isWorking: true };
-  const [{ now }, { randomBytes }] = [Date, crypto];
+  const stage: Stage = { world, setup, server, inside, tickets: [], isWorking: true };
   const onRejection = (error: unknown) => world.record({ type: 'crashed', worker: 'a process', output: String(error) });
-  Date.now = () => EPOCH_MS + Math.floor(world.now);
-  crypto.randomBytes = (size: number) => Buffer.from(Array.from({ length: size }, () => random.between(0, 256)));
-  syncBuiltinESMExports();
   process.on('unhandledRejection', onRejection);
-  try {
-    await world.run(() => new Story(stage, only).tell()).catch(onRejection);
-    // Node reports unhandled rejections only now.
-    await new Promise(setImmediate);
-  } finally {
-    process.off('unhandledRejection', onRejection);
-    Date.now = now;
-    crypto.randomBytes = randomBytes;
-    syncBuiltinESMExports();
-  }
+  const restoreGlobals = replaceGlobals(world);
+  await world.run(() => new Story(stage, only).tell()).catch(onRejection);
+  restoreGlobals();
+  // Node reports unhandled rejections only now.
+  await new Promise(setImmediate);
+  process.off('unhandledRejection', onRejection);
   const findings = check(world.history, setup);
   const [violations, excused] = [findings.filter(({ excuse }) => !excuse), findings.filter(({ excuse }) => excuse)];
   return { setup, history: world.history, violations, excused };

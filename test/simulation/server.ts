@@ -1,10 +1,11 @@
 import { admits } from '../../lib/store/admission.js';
 import type { Claim, LockState, LockTarget } from '../../lib/store/contract.js';
 import type { RecordContent, RecordSnapshot, StoredRecord, WriteOutcome } from '../../lib/store/records.js';
-import { EPOCH_MS, type World } from './world.js';
+import { EPOCH_MS, HOST, type World } from './world.js';
 
 /** What the store can tell a process unasked. Each message takes the process's current connection, or is lost. */
 export interface Client {
+  readonly pid: number;
   granted(id: string, token: bigint): void;
   evicted(id: string): void;
   changed(key: string): void;
@@ -69,8 +70,8 @@ export class Server {
 
   inspect(target: LockTarget): LockState {
     const state: LockState = { holders: [], waiters: [] };
-    for (const { claim, token } of this.queues.get(nameOf(target)) ?? []) {
-      const info = { mode: claim.mode, label: claim.label, host: 'simulated', pid: 0, since: new Date(EPOCH_MS) };
+    for (const { claim, client, token } of this.queues.get(nameOf(target)) ?? []) {
+      const info = { mode: claim.mode, label: claim.label, host: HOST, pid: client.pid, since: new Date(EPOCH_MS) };
       state[token ? 'holders' : 'waiters'].push(info);
     }
     return state;

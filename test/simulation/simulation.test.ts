@@ -1,7 +1,7 @@
 import { readFileSync } from 'node:fs';
 import { describe, expect, it } from 'vitest';
 import { check } from './checker.js';
-import { entriesOf, format } from './history.js';
+import { entriesOf, format, RECIPE_NAMES } from './history.js';
 import { PLANTED_BUGS } from './planted-bugs.js';
 import { describeFailure } from './report.js';
 import { FAULT_KINDS, simulate } from './run.js';
@@ -16,9 +16,7 @@ describe('the simulation', () => {
       for (const { recipe } of entriesOf(outcome.history, 'began')) recipes.add(recipe);
     }
     expect(kinds).toEqual(new Set(FAULT_KINDS));
-    expect(recipes).toEqual(
-      new Set(['once', 'tick', 'rate-limit', 'reservation', 'latch count', 'latch wait', 'barrier']),
-    );
+    expect(recipes).toEqual(new Set(RECIPE_NAMES));
   });
 
   it('gives one history for one seed, whatever ran before, and another for the next', async () => {

@@ -1,7 +1,8 @@
 import type { Lock } from '../../lib/core/types/lock.js';
 import { RecipeLocker } from '../../lib/recipes/recipe-locker.js';
+import type { Reservation } from '../../lib/recipes/reservation.js';
 import { targetOf } from '../../lib/recipes/shared/target.js';
-import { runTick } from '../../lib/recipes/ticks/once-per-tick.js';
+import { awaitInterval, runTick } from '../../lib/recipes/ticks/once-per-tick.js';
 import type { CronTick } from '../../lib/recipes/ticks/tick-log.js';
 import { DriverStore } from '../../lib/store/client/driver-store.js';
 import type { LockBackend } from '../../lib/store/contract.js';
@@ -18,6 +19,8 @@ export interface Stage {
   setup: Setup;
   /** Those who are inside a lock. */
   inside: Set<{ worker: Worker; call: string; lock: Lock }>;
+  /** The reservations that were made, for any process to resume. */
+  tickets: Pick<Reservation, 'ticket' | 'token'>[];
   isWorking: boolean;
 }
 
@@ -40,9 +43,11 @@ class Locks extends RecipeLocker {
     return this.shutdown.finish();
   }
 
-  /** What `@OncePerTick` does when its timer fires. */
-  tick(key: string, tick: CronTick, wait: number, work: (lock: Lock) => unknown): Promise<unknown> {
-    return runTick(this.startCall(targetOf('tick', key), { wait }), tick, work, { repeatIfLost: false });
+  /** What `@OncePerTick` does when its timer fires, for a tick of `@Cron` or the milliseconds of `@Interval`. */
+  async tick(key: string, when: CronTick | number, wait: number, work: (lock: Lock) => unknown): Promise<unknown> {
+    const start = () => this.startCall(targetOf('tick', key), { wait });
+    const tick = typeof when === 'number' ? await awaitInterval(start(), when) : when;
+    return await runTick(start(), tick, work, { repeatIfLost: false });
   }
 }
 
@@ -60,9 +65,9 @@ export class Worker extends Machine {
 
   constructor(
     readonly stage: Stage,
-    name: string,
+    pid: number,
   ) {
-    super(stage.world, name);
+    super(stage.world, pid);
     const { leaseMs, batchWindowMs, latencyMs, maxInFlight } = stage.setup;
     this.link = new Link(this, latencyMs * stage.world.random.pick([1, 1, 0.1]));
     const backend: LockBackend = {

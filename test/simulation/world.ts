@@ -5,6 +5,9 @@ import type { Entry, Fact } from './history.js';
 /** What `Date.now()` and the store's clock show when a run begins. */
 export const EPOCH_MS = 1_800_000_000_000;
 
+/** The name of every process's host. */
+export const HOST = 'simulated';
+
 /** A timer fires up to this late. */
 export const LATENESS_MS = 2;
 
@@ -43,6 +46,8 @@ const isBefore = (a: Event, b: Event) => a.at < b.at || (a.at === b.at && a.orde
 export class World {
   now = 0;
   events = 0;
+  /** The process whose event is running. The promises that the event settles belong to it too. */
+  current: Machine | undefined;
   readonly history: Entry[] = [];
   private readonly heap: Event[] = [];
   private scheduled = 0;
@@ -94,6 +99,7 @@ export class World {
     if (!run || machine?.isDead) return false;
     this.now = Math.max(this.now, event.at);
     if (machine?.backlog) return !machine.backlog.push(event);
+    this.current = machine;
     run();
     return true;
   }
@@ -116,6 +122,7 @@ export class World {
 
 /** Where one process runs. It is the `Clock` that the library gets. */
 export class Machine implements Clock {
+  readonly name: string;
   isDead = false;
   /** While it is frozen, the events that have come due. */
   backlog: Event[] | undefined;
@@ -126,8 +133,9 @@ export class Machine implements Clock {
 
   constructor(
     readonly world: World,
-    readonly name: string,
+    readonly pid: number,
   ) {
+    this.name = `p${pid}`;
     this.rate = 1 + DRIFT * world.random.pick([-1, 0, 1, world.random.between(-1, 1)]);
     this.offsetMs = world.random.between(0, 1e6);
   }
