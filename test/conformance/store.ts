@@ -9,6 +9,18 @@ export interface Store extends Partial<Omit<ConformanceFixture, 'createSpace'>> 
   start(): Promise<RunningStore>;
 }
 
+/** What a fair back end with records can be tested for, if proxies can be put in front of its servers. */
+export const SERVER_ABILITIES: Store['abilities'] = [
+  'outage',
+  'partition',
+  'silence',
+  'loseReply',
+  'delay',
+  'traffic',
+  'wipe',
+  'records',
+];
+
 export interface RunningStore {
   /** The back end for a name space, with a direct connection. */
   spec(namespace: string): BackendSpec;

@@ -1,6 +1,6 @@
 import { Redis } from 'ioredis';
 import { sharedServer } from '../../support/index.js';
-import type { RunningStore, Store } from '../store.js';
+import { type RunningStore, type Store, SERVER_ABILITIES } from '../store.js';
 
 /** The keys of one server that have the name space in their name. */
 export function keysIn(client: Redis, namespace: string): Promise<Buffer[]> {
@@ -18,16 +18,7 @@ export function runningRedis(address: string, driver = 'redis'): RunningStore {
   };
 }
 
-export const abilities: Store['abilities'] = [
-  'outage',
-  'partition',
-  'silence',
-  'loseReply',
-  'traffic',
-  'wipe',
-  'records',
-  'delay',
-];
+export const abilities = SERVER_ABILITIES;
 
 export const redis: Store = {
   name: 'Redis with ioredis 6',

@@ -4,7 +4,7 @@ import type { DataSource } from 'typeorm';
 import { freshDatabase, tempDir } from '../../support/index.js';
 import { type BackendSpec, buildBackend } from '../backend-spec.js';
 import { openDataSource } from '../drivers/typeorm.js';
-import type { RunningStore, Store } from '../store.js';
+import { type RunningStore, type Store, SERVER_ABILITIES } from '../store.js';
 
 /** The counters that order new claims. Their number is fixed, so only rows beyond it count as entries. */
 const TICKET_SLOTS = 64;
@@ -65,17 +65,6 @@ export const sqlite: Store = {
     };
   },
 };
-
-const SERVER_ABILITIES = [
-  'outage',
-  'partition',
-  'silence',
-  'loseReply',
-  'delay',
-  'traffic',
-  'wipe',
-  'records',
-] as const;
 
 export const postgres: Store = {
   name: 'PostgreSQL',

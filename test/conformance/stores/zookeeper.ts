@@ -3,7 +3,7 @@ import { connect } from 'node:net';
 import { text } from 'node:stream/consumers';
 import client from 'node-zookeeper-client';
 import { addressOf, sharedServer } from '../../support/index.js';
-import type { RunningStore, Store } from '../store.js';
+import { type RunningStore, type Store, SERVER_ABILITIES } from '../store.js';
 
 /** The paths that one server has watches on. It lists those on data and existence, and not those on children. */
 async function watchedPaths(server: string): Promise<string[]> {
@@ -46,17 +46,7 @@ export async function runningZooKeeper(address: string, driver = 'zookeeper'): P
   };
 }
 
-/** What the fair back end can be tested for. The simple one has no records. */
-export const abilities: Store['abilities'] = [
-  'outage',
-  'partition',
-  'silence',
-  'loseReply',
-  'traffic',
-  'wipe',
-  'records',
-  'delay',
-];
+export const abilities = SERVER_ABILITIES;
 
 export const zookeeper: Store = {
   name: 'ZooKeeper',
