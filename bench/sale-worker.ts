@@ -1,32 +1,38 @@
 // One of the processes that sell the same product, as the README does or in one of the ways that it competes with.
-import { once } from 'node:events';
+import { on } from 'node:events';
 import type * as SqlEntry from 'nestjs-distributed-lock/typeorm';
 import { DataSource, type EntityManager, EntitySchema } from 'typeorm';
 import { built, openService } from './contenders.js';
 import { sharedNowMs, type Window } from './job.js';
 
-/** What one process does. */
-export interface SaleJob {
-  readonly seller: keyof typeof SELLERS;
+/** The servers, or the proxies in front of them. */
+export interface Addresses {
   readonly redis: string;
   readonly postgres: string;
+}
+
+/** One run of one process. */
+export interface SaleJob extends Addresses, Window {
   readonly productId: number;
   readonly buyers: number;
 }
 
 /** What one process sold. */
 export interface Sales {
-  /** Warm-up included, for the check against the stock. */
+  /** Those before and after the window included, for the check against the stock. */
   all: number;
   measured: number;
 }
+
+export type SellerName = keyof typeof SELLERS;
 
 const Product = new EntitySchema<{ id: number; stock: number }>({
   name: 'product',
   columns: { id: { type: Number, primary: true }, stock: { type: Number } },
 });
 
-type Seller = (source: DataSource, job: SaleJob) => Promise<() => Promise<unknown>> | (() => Promise<unknown>);
+type Sell = (productId: number) => Promise<unknown>;
+type Seller = (source: DataSource, redis: string) => Promise<Sell> | Sell;
 
 async function takeOne(manager: EntityManager, id: number, lock?: { mode: 'pessimistic_write' }): Promise<void> {
   const { stock } = await manager.findOneOrFail(Product, {
@@ -37,49 +43,51 @@ async function takeOne(manager: EntityManager, id: number, lock?: { mode: 'pessi
 }
 
 const SELLERS = {
-  'ours, fenced': async (source, { redis, productId }) => {
+  'ours, fenced': async (source, redis) => {
     const locks = await openService(redis);
     const { fencedTransaction } = await built<typeof SqlEntry>('typeorm');
-    return () => locks.withLock(`stock:${productId}`, () => fencedTransaction(source, (tx) => takeOne(tx, productId)));
+    return (id) => locks.withLock(`stock:${id}`, () => fencedTransaction(source, (tx) => takeOne(tx, id)));
   },
-  'ours, a plain transaction': async (source, { redis, productId }) => {
+  'ours, a plain transaction': async (source, redis) => {
     const locks = await openService(redis);
-    return () => locks.withLock(`stock:${productId}`, () => source.transaction((tx) => takeOne(tx, productId)));
+    return (id) => locks.withLock(`stock:${id}`, () => source.transaction((tx) => takeOne(tx, id)));
   },
-  'SELECT … FOR UPDATE':
-    (source, { productId }) =>
-    () =>
-      source.transaction((tx) => takeOne(tx, productId, { mode: 'pessimistic_write' })),
-  pg_advisory_xact_lock:
-    (source, { productId }) =>
-    () =>
-      source.transaction(async (tx) => {
-        await tx.query('SELECT pg_advisory_xact_lock($1)', [productId]);
-        await takeOne(tx, productId);
-      }),
+  'SELECT … FOR UPDATE': (source) => (id) => source.transaction((tx) => takeOne(tx, id, { mode: 'pessimistic_write' })),
+  pg_advisory_xact_lock: (source) => (id) =>
+    source.transaction(async (tx) => {
+      await tx.query('SELECT pg_advisory_xact_lock($1)', [id]);
+      await takeOne(tx, id);
+    }),
 } satisfies Record<string, Seller>;
 
-async function main(): Promise<void> {
-  const job = JSON.parse(process.argv[2] ?? '') as SaleJob;
-  const source = await new DataSource({
-    type: 'postgres',
-    url: job.postgres,
-    entities: [Product],
-  }).initialize();
-  const sell = await SELLERS[job.seller](source, job);
-  process.send?.('ready');
-  const [{ fromMs, toMs }] = (await once(process, 'message')) as [Window];
+async function connect(seller: SellerName, { redis, postgres }: Addresses): Promise<Sell> {
+  const source = await new DataSource({ type: 'postgres', url: postgres, entities: [Product] }).initialize();
+  return await SELLERS[seller](source, redis);
+}
+
+async function run(sell: Sell, { productId, buyers, fromMs, toMs }: SaleJob): Promise<Sales> {
   const sales: Sales = { all: 0, measured: 0 };
   const buy = async (): Promise<void> => {
     while (sharedNowMs() < toMs) {
-      await sell();
+      await sell(productId);
       const soldAtMs = sharedNowMs();
       sales.all++;
       if (soldAtMs >= fromMs && soldAtMs < toMs) sales.measured++;
     }
   };
-  await Promise.all(Array.from({ length: job.buyers }, buy));
-  process.send?.(sales);
+  await Promise.all(Array.from({ length: buyers }, buy));
+  return sales;
+}
+
+async function main(): Promise<void> {
+  const seller = process.argv[2] as SellerName;
+  const byDatabase = new Map<string, Sell>();
+  process.send?.('ready');
+  for await (const [job] of on(process, 'message') as AsyncIterable<[SaleJob]>) {
+    const sell = byDatabase.get(job.postgres) ?? (await connect(seller, job));
+    byDatabase.set(job.postgres, sell);
+    process.send?.(await run(sell, job));
+  }
 }
 
 void main();
