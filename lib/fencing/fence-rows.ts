@@ -12,6 +12,12 @@ const LONGEST_POSTGRES_TIMEOUT_MS = 2 ** 31 - 1;
 /** How long to wait for a live holder's transaction. The extra second lets a rival's default `wait` end first. */
 const rowWaitMs = (leaseMs: number): number => Math.min(3 * leaseMs + 1000, LONGEST_POSTGRES_TIMEOUT_MS);
 
+/** A setting of ours on PostgreSQL, which keeps the application's `lock_timeout` while the fence waits for a row. */
+const OWN_BOUND = 'distributed_lock.lock_timeout';
+
+/** The column that puts the application's bound back once a row is locked. */
+const AFTER_ROW = `set_config('lock_timeout', current_setting('${OWN_BOUND}'), true) AS bound`;
+
 const hexOf = (key: string): string => Buffer.from(key).toString('hex');
 
 /** The transaction began to read before the last holder committed, or before the fence table was made. */
@@ -45,18 +51,17 @@ export class FenceRows {
     const { dialect, table } = this;
     // In one order, so that two transactions never wait for each other's rows.
     const sorted = keys.toSorted((a, b) => (a.key < b.key ? -1 : 1));
-    const values = sorted.map(({ key, token }) => `(${dialect.bytes(key)}, ${token})`).join(', ');
+    const valueOf = (token: bigint): string =>
+      dialect.name === 'postgres' ? `CASE WHEN ${this.beforeRow} IS NOT NULL THEN ${token} END` : `${token}`;
+    const values = sorted.map(({ key, token }) => `(${dialect.bytes(key)}, ${valueOf(token)})`).join(', ');
     const insert = `INSERT INTO ${table} (lock_key, token)`;
     const onConflict = `${dialect.onConflict('lock_key')} token =`;
     const highest = dialect.greatest(`${table}.token`, dialect.name === 'mysql' ? 'VALUES(token)' : 'excluded.token');
     await this.explaining(sorted, async () => {
       if (dialect.name === 'postgres') {
         // PostgreSQL itself refuses to update a row that has changed since the snapshot.
-        const rows = `SELECT wanted.* FROM settings, (VALUES ${values}) AS wanted`;
-        return this.refuseStale(
-          keys,
-          await this.withSettings(`${insert} ${rows} ${onConflict} ${highest} RETURNING *`),
-        );
+        const upsert = `${insert} VALUES ${values} ${onConflict} ${highest} RETURNING ${this.columns}, ${AFTER_ROW}`;
+        return this.refuseStale(keys, this.toTokens(await this.query(upsert)));
       }
       if (checkSnapshot && dialect.name === 'mysql') {
         // Locks the rows without writing them, so that a plain read still shows what the snapshot has.
@@ -75,9 +80,14 @@ export class FenceRows {
   async share(keys: readonly FencedKey[]): Promise<void> {
     const { name } = this.dialect;
     await this.explaining(keys, async () => {
-      const rows = `SELECT fence.* FROM settings, ${this.table} AS fence WHERE ${this.among(keys)} FOR SHARE OF fence`;
-      const clause = name === 'mysql' ? 'LOCK IN SHARE MODE' : '';
-      this.refuseStale(keys, await (name === 'postgres' ? this.withSettings(rows) : this.select(keys, clause)));
+      if (name !== 'postgres') {
+        return this.refuseStale(keys, await this.select(keys, name === 'mysql' ? 'LOCK IN SHARE MODE' : ''));
+      }
+      const rows = `SELECT *, ${this.beforeRow} FROM ${this.table} WHERE ${this.among(keys)} FOR SHARE`;
+      this.refuseStale(
+        keys,
+        this.toTokens(await this.query(`SELECT ${this.columns}, ${AFTER_ROW} FROM (${rows}) AS locked`)),
+      );
     });
   }
 
@@ -105,20 +115,14 @@ export class FenceRows {
   }
 
   /**
-   * Runs `rows` on PostgreSQL, in one statement with what must surround it. Before it, the idle limit is set, and the
-   * wait for a row is bounded unless the application has bounded it. After it, the application's bound is put back.
+   * What PostgreSQL evaluates before it locks a row. It sets the idle limit, and bounds the wait for the row unless the
+   * application has bounded it. As part of a plain statement this takes half as long as with common table expressions.
    */
-  private async withSettings(rows: string): Promise<Tokens> {
-    const settings =
-      `SELECT bound, set_config('idle_in_transaction_session_timeout', '${this.leaseMs}', true), ` +
-      `set_config('lock_timeout', CASE bound WHEN '0' THEN '${rowWaitMs(this.leaseMs)}' ELSE bound END, true) ` +
-      "FROM (SELECT current_setting('lock_timeout') AS bound OFFSET 0) AS own";
-    return this.toTokens(
-      await this.query(
-        `WITH settings AS (${settings}), fenced AS (${rows}) ` +
-          `SELECT ${this.columns}, set_config('lock_timeout', bound, true) AS bound ` +
-          'FROM settings, (SELECT * FROM fenced ORDER BY token) AS all_rows',
-      ),
+  private get beforeRow(): string {
+    const own = `set_config('${OWN_BOUND}', current_setting('lock_timeout'), true)`;
+    return (
+      `set_config('idle_in_transaction_session_timeout', '${this.leaseMs}', true) || ` +
+      `set_config('lock_timeout', COALESCE(NULLIF(${own}, '0'), '${rowWaitMs(this.leaseMs)}'), true)`
     );
   }
 

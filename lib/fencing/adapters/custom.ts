@@ -22,7 +22,7 @@ export interface FenceAdapter<Tx> {
 async function rowsFrom<Tx>(adapter: FenceAdapter<Tx>, tx: Tx, sql: string): Promise<readonly Row[]> {
   const rows: unknown = await adapter.query(tx, sql);
   if (Array.isArray(rows)) return rows as Row[];
-  if (!/^(SELECT|WITH)\b/.test(sql)) return [];
+  if (!/^(SELECT|WITH)\b| RETURNING /.test(sql)) return [];
   throw new LockUsageError('The "query" of the adapter that fencedTransaction() was given must give an array of rows.');
 }
 

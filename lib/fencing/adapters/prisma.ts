@@ -32,7 +32,7 @@ const LIMITS = { maxWait: 30_000, timeout: 2 ** 31 - 1 };
 async function query({ _originalClient: client }: Client, handle: Handle, sql: string): Promise<Row[]> {
   try {
     // Prisma cannot read the `void` that an advisory lock returns.
-    const givesRows = /^(WITH|SELECT(?! pg_advisory))/.test(sql);
+    const givesRows = /^(WITH|SELECT(?! pg_advisory))| RETURNING /.test(sql);
     const answer = await client[givesRows ? '$queryRawUnsafe' : '$executeRawUnsafe'](sql).requestTransaction(handle);
     return givesRows ? (answer as Row[]) : [];
   } catch (error) {
