@@ -10,6 +10,8 @@ interface Reply {
   released: boolean[];
   renewed: Status[];
   enqueued: Status[];
+  /** For each renewal and then each enqueue, this process's claim that stands directly ahead. */
+  neighbours: (string | undefined)[];
 }
 
 /** What the real `DriverStore` needs to reach the simulated store. */
@@ -71,10 +73,12 @@ export class SimulatedDriver implements StoreDriver<Reply>, Client {
       released: releases.map(({ claim }) => this.server.release(claim)),
       renewed: renewals.map(({ claim }) => this.server.renew(claim)),
       enqueued: enqueues.map(({ claim }) => this.server.enqueue(claim, this)),
+      neighbours: [...renewals, ...enqueues].map(({ claim }) => this.server.neighbourOf(claim)),
     }));
   }
 
-  receive({ released, renewed, enqueued }: Reply, { releases, renewals, enqueues, sentAtMonoMs }: ClaimRequest): void {
+  receive(reply: Reply, { releases, renewals, enqueues, sentAtMonoMs }: ClaimRequest): void {
+    const { released, renewed, enqueued, neighbours } = reply;
     const found = (tracked: TrackedClaim, status: Status) => {
       tracked.holdBack(status === 'held back' ? 'it has restarted' : undefined);
       tracked.found(typeof status === 'bigint' ? status : undefined, sentAtMonoMs);
@@ -82,6 +86,10 @@ export class SimulatedDriver implements StoreDriver<Reply>, Client {
     releases.forEach((tracked, at) => released[at] || tracked.missingAtRelease());
     renewals.forEach((tracked, at) => (renewed[at] === 'gone' ? tracked.drop() : found(tracked, renewed[at]!)));
     enqueues.forEach((tracked, at) => (enqueued[at] === 'gone' ? tracked.refuse() : found(tracked, enqueued[at]!)));
+    // A store need not say so, and may say so late or again. Here each renewal is another chance.
+    for (const [at, tracked] of [...renewals, ...enqueues].entries()) {
+      if (neighbours[at] && this.link.machine.random() < 0.9) tracked.follows(neighbours[at]);
+    }
   }
 
   inspect(target: LockTarget): Promise<LockState> {

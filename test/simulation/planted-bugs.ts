@@ -9,33 +9,39 @@ export interface PlantedBug {
 export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'The deadline is counted from the reply',
-    file: 'core/acquiring/batch.ts',
+    file: 'core/acquiring/batch-claim.ts',
     right: 'sentAtMonoMs + leaseMs * TRUSTED_SHARE',
     wrong: 'this.clock.now() + leaseMs * TRUSTED_SHARE',
   },
   {
     name: 'A holder trusts the whole lease, with no allowance for drift',
-    file: 'core/acquiring/batch.ts',
+    file: 'core/acquiring/batch-claim.ts',
     right: 'const TRUSTED_SHARE = 0.9;',
     wrong: 'const TRUSTED_SHARE = 1;',
   },
   {
     name: 'A turn starts on a stale claim',
-    file: 'core/acquiring/batch.ts',
-    right: 'this.token === undefined || !this.fresh) return;',
-    wrong: 'this.token === undefined) return;',
+    file: 'core/acquiring/batch-claim.ts',
+    right: "this.mode === 'read') && this.fresh;",
+    wrong: "this.mode === 'read') && this.leaseMs > 0;",
   },
   {
     name: 'The turns of a batch share one token',
     file: 'core/acquiring/batch.ts',
-    right: 'TOKEN_STEP + BigInt(this.turnsTaken++)',
-    wrong: 'TOKEN_STEP + BigInt(this.turnsTaken)',
+    right: 'TURNS[this.turnsTaken++]',
+    wrong: 'TURNS[this.turnsTaken++ && 0]',
   },
   {
     name: 'A batch takes callers after its window',
     file: 'core/acquiring/batch.ts',
-    right: 'if (this.clock.now() > this.openUntilMonoMs) return false;',
-    wrong: 'if (this.openUntilMonoMs === -Infinity) return false;',
+    right: 'return this.keyState.connection.runtime.clock.now() <= this.openUntilMonoMs;',
+    wrong: 'return this.claim.token === undefined;',
+  },
+  {
+    name: 'Two claims of one process count as neighbours, though another stands between them',
+    file: 'core/acquiring/key-state.ts',
+    right: 'behind.adjoins &&= claim.adjoins && ahead !== undefined;',
+    wrong: 'behind.adjoins &&= ahead !== undefined;',
   },
   {
     name: '`assertHeld()` relies on the timer, and does not read the clock',

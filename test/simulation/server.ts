@@ -68,6 +68,14 @@ export class Server {
     return true;
   }
 
+  /** The id of the claim directly ahead of a waiting one, if both are of one client. */
+  neighbourOf(claim: Wish): string | undefined {
+    const queue = this.queues.get(nameOf(claim)) ?? [];
+    const at = queue.findIndex((stored) => stored.claim.id === claim.id);
+    const [ahead, stored] = [queue[at - 1], queue[at]];
+    return ahead && !stored!.token && ahead.client === stored!.client ? ahead.claim.id : undefined;
+  }
+
   inspect(target: LockTarget): LockState {
     const state: LockState = { holders: [], waiters: [] };
     for (const { claim, client, token } of this.queues.get(nameOf(target)) ?? []) {
