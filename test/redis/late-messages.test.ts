@@ -105,7 +105,7 @@ describe.skipIf(lacks('redis-server')).concurrent('A late push', () => {
     await using server = await startRedis();
     await using proxy = await startProxy(server.url);
     await using a = await fair(server.url, { lease: '5m' });
-    await using b = await fair(proxy.url, { lease: '5m' });
+    await using b = await fair(proxy.url, { lease: '5m', batchWindow: 0 });
     const held = await a.acquire('k');
     const readers = new Pending(Promise.all(times(100, () => b.acquire('k', { mode: 'read' }))));
     await loseReply(proxy);

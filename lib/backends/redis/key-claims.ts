@@ -10,9 +10,14 @@ export interface ClaimData {
   token: string | undefined;
   /** How many claims we had on the key when this one was sent. */
   claimsAtEnqueue: number;
+  /** When it was sent, if it found its key free. */
+  foundFreeAtMonoMs: number;
 }
 
 export type RedisClaim = TrackedClaim<ClaimData>;
+
+/** What the back end has added to a claim. */
+export const dataOf = (tracked: RedisClaim): ClaimData => tracked.data as ClaimData;
 
 /** What the claims of one key need of their shard. */
 export interface KeyHost {
@@ -97,12 +102,15 @@ export class KeyClaims {
 
   /** Reads the reply to an enqueue. */
   enqueued(tracked: RedisClaim, result: Result, sentAtMonoMs: number): void {
-    if (tracked.state === 'ended' || this.failed(result, [tracked])) return;
+    const { data } = tracked;
+    if (!data || tracked.state === 'ended' || this.failed(result, [tracked])) return;
     const text = String(result);
-    const [answer = '', storedCount = 1] = text.includes(' ') ? text.split(' ') : [text];
-    if (answer === 'b') return tracked.refuse();
+    if (text === 'b') return tracked.refuse();
+    const [answer = '', storedCount, ownPrevious] = text.includes(' ') ? text.split(' ') : [text];
+    if (storedCount === undefined) data.foundFreeAtMonoMs = sentAtMonoMs;
     // Each enqueue extends a leftover claim of ours too, and short calls may never meet a renewal that finds it.
-    if (Number(storedCount) > (tracked.data?.claimsAtEnqueue ?? 0)) this.check('audit');
+    else if (Number(storedCount) > data.claimsAtEnqueue) this.check('audit');
+    if (ownPrevious) tracked.follows(ownPrevious);
     if (answer.startsWith('q')) this.waiting([tracked], Number(answer.slice(1)));
     else this.host.granted(tracked, answer);
     tracked.confirm(sentAtMonoMs);

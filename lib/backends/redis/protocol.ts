@@ -6,6 +6,17 @@ import { permanentError } from './errors.js';
 /** What the script answers to one operation. */
 export type Result = string | number | string[];
 
+/** What a call of the script answers: the news and then each result, or only the result of a shortcut. */
+export type Reply = Result[] | string | number;
+
+/** The script's news when it took only shortcuts. */
+export const DID_NOT_LOOK = -1;
+
+/** The news about the server, and then the result of each operation. */
+export function resultsOf(reply: Reply): Result[] {
+  return Array.isArray(reply) ? reply : [DID_NOT_LOOK, reply];
+}
+
 /** One operation of the script. If the link fails before the answer, `fail` is called in place of `done`. */
 export interface Operation {
   readonly key: string;
@@ -24,7 +35,8 @@ const MODES: Readonly<Record<string, LockMode>> = { x: 'exclusive', w: 'write', 
 export const OPERATIONS = {
   /**
    * Answers with the token, with `q` and those milliseconds, or with `b` for a busy try. Unless the key was free, the
-   * first two are followed by how many claims the owner has there.
+   * first two are followed by how many claims the owner has there. A waiter also gets the id of the claim directly ahead,
+   * if that is the owner's.
    */
   enqueue: ({ id, mode, permits, tryOnly, label }: Claim): string =>
     `e${id} ${MODE_MARKS[mode]}${permits} ${tryOnly ? 't' : 'q'}${label === undefined ? '' : `\n${label}`}`,

@@ -58,7 +58,9 @@ function operations.e(id, request, tryOnly, label)
     admit(id)
   end
   local token, _, count = tokenOf(id), leaseOf(ownerOf(id))
-  return format('%s %d', token == '0' and 'q' .. nextLook() or token, count)
+  if token ~= '0' then return format('%s %d', token, count) end
+  local previous = get('<' .. id)
+  return format('q%s %d', nextLook(), count) .. (ownerOf(previous) == ownerOf(id) and ' ' .. previous or '')
 end
 
 function operations.d(id)

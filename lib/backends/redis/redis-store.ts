@@ -3,7 +3,7 @@ import { DriverStore } from '../../store/client/driver-store.js';
 import type { Claim, ClaimInfo, LockState, LockStore, LockTarget, StoreContext } from '../../store/contract.js';
 import type { ClaimData } from './key-claims.js';
 import { bucketOf, BUCKETS, Layout } from './layout.js';
-import type { Result } from './protocol.js';
+import type { Reply } from './protocol.js';
 import { type RecordHost, RedisRecords } from './records.js';
 import type { ReplicaPolicy } from './replication.js';
 import { Router } from './router.js';
@@ -12,7 +12,7 @@ import { SHARD_OPTIONS, ShardDriver, type ShardHost } from './shard-driver.js';
 import { type BaseClient, isCluster } from './source.js';
 
 interface Shard {
-  readonly store: DriverStore<Result[], ClaimData>;
+  readonly store: DriverStore<Reply, ClaimData>;
   readonly driver: ShardDriver;
 }
 

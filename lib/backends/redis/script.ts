@@ -2,11 +2,13 @@ import { createHash } from 'node:crypto';
 import { LEASES_LUA } from './leases-lua.js';
 import { QUEUE_LUA } from './queue-lua.js';
 import { RECORDS_LUA } from './records-lua.js';
+import { SHORTCUTS_LUA } from './shortcuts-lua.js';
 
 /**
  * Runs the operations of one tick. KEYS are the meta hash, one key per operation, and the expiry index if it is in use.
  * ARGV are `ShardHistory`'s header and then the operations as `protocol.ts` writes them. The reply is what is new about
- * the server (0 for nothing, -1 if it did not look), and then one result per operation.
+ * the server (0 for nothing, -1 if it did not look), and then one result per operation. If it did not look and there is
+ * one operation, the reply is just its result.
  */
 const SOURCE = String.raw`
 local KEYS, ARGV, call, sub = KEYS, ARGV, redis.call, string.sub
@@ -17,15 +19,18 @@ if not ARGV[1] then return 0 end
 while ARGV[first] and sub(ARGV[first], 1, 1) == 'd' and redis.pcall('HDEL', KEYS[first], '=' .. sub(ARGV[first], 2)) == 1 do
   results[first], first = 1, first + 1
 end
-if first > 2 and not ARGV[first] then return results end
+if first > 2 and not ARGV[first] then return first == 3 and 1 or results end
 
-local format, match = string.format, string.match
-local knownBorn, knownLongest, leaseText, server, mode, ownLease, process, channels =
-  match(ARGV[1], '^(%d+) (%d+) (%d+) (%S+) (.) (%S+) ([^\n]*)\n(.*)')
+local match = string.match
+do ${SHORTCUTS_LUA} end
+
+local format = string.format
+local mode, knownBorn, knownLongest, leaseText, server, ownLease, process, channels =
+  match(ARGV[1], '^(.) (%d+) (%d+) (%d+) (%S+) (%S+) ([^\n]*)\n(.*)')
 local lease, index = tonumber(leaseText), KEYS[#ARGV + 1]
 
 -- Where a full server would evict them, queues get no Redis expiry.
-local keysExpire = mode == 'e'
+local keysExpire = mode == 'e' or mode == 's'
 
 -- Redis lets a script that has begun to write go on when memory is full, so a full server still renews and frees.
 call('HDEL', meta, '-')

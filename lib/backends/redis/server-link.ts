@@ -5,7 +5,7 @@ import { timeLimit } from '../../store/clock.js';
 import type { StoreContext } from '../../store/contract.js';
 import { type ConnectionSettings, RedisConnection, SINGLE_USE } from './connection.js';
 import { isCrossSlot } from './errors.js';
-import type { Result } from './protocol.js';
+import type { Reply } from './protocol.js';
 import { Replication, type ReplicaPolicy } from './replication.js';
 import { scriptFor, type Script } from './script.js';
 import { assertSameServer, readFacts, type ServerFacts } from './server-facts.js';
@@ -63,12 +63,12 @@ export class ServerLink {
   }
 
   /** Runs the script. */
-  run(keys: string[], args: string[]): Promise<Result[]> {
+  run(keys: string[], args: string[], nowMonoMs = this.settings.clock.now()): Promise<Reply> {
     // Probing only beside real work keeps an idle process silent.
-    if (this.settings.clock.now() - this.probedAtMonoMs >= this.settings.silenceMs / 2) this.probe();
+    if (nowMonoMs - this.probedAtMonoMs >= this.settings.silenceMs / 2) this.probe();
     const { scriptSent, script } = this;
     this.scriptSent = true;
-    const all = [scriptSent ? script.sha : script.source, keys.length, ...keys, ...args];
+    const all = [scriptSent ? script.sha : script.source, `${keys.length}`, ...keys, ...args];
     return this.commands.call(scriptSent ? 'evalsha' : 'eval', all);
   }
 

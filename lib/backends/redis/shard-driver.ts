@@ -4,19 +4,29 @@ import { Ticker } from '../../store/client/ticker.js';
 import { type Clock, clockOf, timeLimit } from '../../store/clock.js';
 import { type ClaimInfo, EVICTED, type LockState, type LockTarget, type StoreContext } from '../../store/contract.js';
 import { Grants } from './grants.js';
-import { type ClaimData, KeyClaims, type KeyHost, QUIET, type RedisClaim } from './key-claims.js';
+import { type ClaimData, dataOf, KeyClaims, type KeyHost, QUIET, type RedisClaim } from './key-claims.js';
 import type { Layout } from './layout.js';
 import { OperationQueue } from './operation-queue.js';
-import { errorOf, isForeign, type Operation, OPERATIONS, readState, type Result } from './protocol.js';
+import {
+  errorOf,
+  isForeign,
+  type Operation,
+  OPERATIONS,
+  readState,
+  type Reply,
+  type Result,
+  resultsOf,
+} from './protocol.js';
 import { UNREPLICATED } from './replication.js';
 import type { Router } from './router.js';
 import type { ServerLink } from './server-link.js';
 import { ShardHistory } from './shard-history.js';
+import { ShardSender } from './shard-sender.js';
 import { Sweeper } from './sweeper.js';
 
 /** With a burst in several calls, the server works on one while we handle the answer to another. */
 export const SHARD_OPTIONS = {
-  gather: 'tick',
+  gather: 'burst',
   maxInFlight: 32,
   maxPerRequest: 128,
   maxEnqueues: 32,
@@ -39,10 +49,8 @@ export interface ShardHost {
   wakeShardsOn(link: ServerLink): void;
 }
 
-const dataOf = (tracked: RedisClaim): ClaimData => tracked.data as ClaimData;
-
 /** The keys that share a meta hash, and so one call of the script: all keys on one server, or a bucket of a Cluster. */
-export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
+export class ShardDriver implements StoreDriver<Reply, ClaimData>, KeyHost {
   readonly context: StoreContext;
   readonly clock: Clock;
   readonly router: Router;
@@ -54,11 +62,11 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
   private readonly history: ShardHistory;
   private readonly keys = new Map<string, KeyClaims>();
   private readonly operations = new OperationQueue();
+  private readonly sender: ShardSender;
   private readonly grants: Grants;
   private readonly sweeper = new Sweeper(this);
   /** Runs once a lease, and only for a process that has something to sweep or to ask. */
   private readonly upkeep: Ticker;
-  private usesIndex = false;
   private readonly onLinkFailure = (cause: Error): void => {
     this.host.fail(cause);
     // A store that has closed ignores failures, and may still have queries to reject.
@@ -74,11 +82,12 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
     this.metaKey = this.layout.metaKey(bucket);
     this.indexKey = this.layout.indexKey(bucket);
     this.history = new ShardHistory(this.context, this.layout.channels);
+    this.sender = new ShardSender(this.metaKey, this.history);
     this.grants = new Grants(this.metaKey);
     this.upkeep = new Ticker(this.clock, this.context.leaseMs, () => {
-      if (this.usesIndex) void this.sweep();
+      if (this.sender.indexKey) void this.sweep();
       else this.host.wake();
-      return this.usesIndex || this.history.knowsLongerLease;
+      return this.sender.indexKey !== undefined || this.history.knowsLongerLease;
     });
   }
 
@@ -91,8 +100,9 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
     this.link = link;
     link.onFailure.add(this.onLinkFailure);
     // A call that only frees locks does not look at the server, and would use up the sign of an empty script cache.
+    const sentAtMonoMs = this.clock.now();
     link.run([this.metaKey], [this.history.header(link, 'first')]).then(
-      ([news]) => this.link === link && this.learn(news),
+      (reply) => this.link === link && this.learn(resultsOf(reply)[0], sentAtMonoMs),
       (error: Error) => this.link === link && host.fail(error),
     );
     this.store.mayHaveMissedPushes(this);
@@ -114,7 +124,7 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
     let claims = this.keys.get(key);
     if (!claims) this.keys.set(key, (claims = new KeyClaims(key, this)));
     claims.all.add(tracked);
-    tracked.data = { claims, token: undefined, claimsAtEnqueue: 0 };
+    tracked.data = { claims, token: undefined, claimsAtEnqueue: 0, foundFreeAtMonoMs: -Infinity };
   }
 
   ended(tracked: RedisClaim): void {
@@ -133,36 +143,25 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
     }
   }
 
-  send({ releases, enqueues }: ClaimRequest<ClaimData>): Promise<Result[]> {
-    const link = this.link as ServerLink;
-    const keys = [this.metaKey];
-    const args = [this.history.header(link)];
-    for (const tracked of releases) {
-      keys.push(dataOf(tracked).claims.key);
-      args.push(OPERATIONS.release(tracked.claim.id));
-    }
-    for (const tracked of enqueues) {
-      const data = dataOf(tracked);
-      data.claimsAtEnqueue = data.claims.all.size;
-      keys.push(data.claims.key);
-      args.push(OPERATIONS.enqueue(tracked.claim));
-    }
-    // More releases may be owed, and an audit would take their claims for leftovers.
-    for (const { key, text } of this.operations.take(releases.length < SHARD_OPTIONS.maxPerRequest)) {
-      keys.push(key);
-      args.push(text);
-    }
-    if (this.operations.hasDue) this.host.wake();
-    if (link.facts.evictsExpiringKeys && !this.usesIndex) this.useIndex();
-    if (this.usesIndex) keys.push(this.indexKey);
-    return link.run(keys, args);
+  get sentAlone(): ClaimRequest<ClaimData> | undefined {
+    return this.sender.sentAlone;
   }
 
-  receive(results: Result[], { releases, enqueues, sentAtMonoMs }: ClaimRequest<ClaimData>): void {
+  send(request: ClaimRequest<ClaimData>): Promise<Reply> {
+    const link = this.link as ServerLink;
+    // More releases may be owed, and an audit would take their claims for leftovers.
+    const operations = this.operations.take(request.releases.length < SHARD_OPTIONS.maxPerRequest);
+    if (this.operations.hasDue) this.host.wake();
+    if (link.facts.evictsExpiringKeys && !this.sender.indexKey) this.useIndex();
+    return this.sender.send(link, request, operations, this.host.claims.size > 0);
+  }
+
+  receive(reply: Reply, { releases, enqueues, sentAtMonoMs }: ClaimRequest<ClaimData>): void {
+    const results = resultsOf(reply);
     const operations = this.operations.answered();
     let at = 0;
     // A call without operations may be one that another shard asked for, and need not ask back.
-    if (this.learn(results[0]) && results.length > 1 && this.link) this.store.wakeShardsOn(this.link);
+    if (this.learn(results[0], sentAtMonoMs) && results.length > 1 && this.link) this.store.wakeShardsOn(this.link);
     for (const tracked of releases) {
       const result = results[++at] ?? 0;
       if (result === 0 || isForeign(result)) tracked.missingAtRelease('Redis no longer had it when it was released');
@@ -207,12 +206,12 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
 
   /** From now on, calls name the expiry index, and the shard sweeps it. */
   useIndex(): void {
-    this.usesIndex = true;
+    this.sender.indexKey = this.indexKey;
     this.upkeep.start();
   }
 
   async sweep(): Promise<void> {
-    if (this.usesIndex && this.link) await this.sweeper.sweep(this.link.facts.evictsExpiringKeys);
+    if (this.sender.indexKey && this.link) await this.sweeper.sweep(this.link.facts.evictsExpiringKeys);
   }
 
   /** Runs one operation that is not about a claim of ours. */
@@ -257,8 +256,8 @@ export class ShardDriver implements StoreDriver<Result[], ClaimData>, KeyHost {
   }
 
   /** Gives whether the server has begun afresh. */
-  private learn(news: Result | undefined): boolean {
-    const isReborn = this.history.learn(news);
+  private learn(news: Result | undefined, sentAtMonoMs: number): boolean {
+    const isReborn = this.history.learn(news, sentAtMonoMs);
     if (this.history.knowsLongerLease) this.upkeep.start();
     if (!isReborn) return false;
     this.context.warn(

@@ -1,10 +1,7 @@
 import type { StoreContext } from '../../store/contract.js';
-import { describeProcess, type Result } from './protocol.js';
-import type { ServerFacts } from './server-facts.js';
+import { SHORTCUT_LEASES } from './leases-lua.js';
+import { describeProcess, DID_NOT_LOOK, type Result } from './protocol.js';
 import type { ServerLink } from './server-link.js';
-
-/** The script's news when it only freed locks. */
-const DID_NOT_LOOK = -1;
 
 /**
  * What this process remembers of a shard's meta hash. Each call of the script starts with it, so that a server that has
@@ -19,7 +16,8 @@ export class ShardHistory {
   /** Set from a failure that may have been a fail-over or a restart, until the next answer. */
   private mayHaveLostData = false;
   private lastLink: ServerLink | undefined;
-  private usual: { readonly facts: ServerFacts; readonly header: string } | undefined;
+  private shortcutHeader: string | undefined;
+  private shortcutsUntilMonoMs = -Infinity;
   private readonly leaseMs: number;
   private readonly sender: string;
 
@@ -46,6 +44,8 @@ export class ShardHistory {
   async connecting(link: ServerLink, metaKey: string): Promise<void> {
     const last = this.lastLink;
     this.isCurrent = false;
+    this.shortcutsUntilMonoMs = -Infinity;
+    this.shortcutHeader = undefined;
     if (link !== last && !link.facts.named) {
       const forgotScript = await link.forgotScript(metaKey);
       const mayBeReplica =
@@ -58,23 +58,27 @@ export class ShardHistory {
 
   /** The script's first argument. The last call takes this process's lease off the list. */
   header({ facts }: ServerLink, call?: 'first' | 'last'): string {
-    if (!call && this.usual?.facts === facts) return this.usual.header;
     const server = facts.named ? facts.identity : call === 'first' && this.mayHaveLostData ? '!' : '?';
     const mode = call === 'last' ? 'c' : facts.evictsExpiringKeys ? 'k' : 'e';
-    const header = [this.born, this.longestLeaseMs, this.leaseMs, server, mode, this.sender].join(' ');
-    if (!call) this.usual = { facts, header };
-    return header;
+    return [mode, this.born, this.longestLeaseMs, this.leaseMs, server, this.sender].join(' ');
+  }
+
+  /** As `header`, for a call that only enqueues and releases. It allows shortcuts if the script has lately looked. */
+  claimsHeader(link: ServerLink, sentAtMonoMs: number): string {
+    if (sentAtMonoMs >= this.shortcutsUntilMonoMs || link.facts.evictsExpiringKeys) return this.header(link);
+    return (this.shortcutHeader ??= `s${this.header(link).slice(1)}`);
   }
 
   /** Reads the first result of a call. Gives whether the server has begun afresh since the last one. */
-  learn(news: Result | undefined): boolean {
+  learn(news: Result | undefined, sentAtMonoMs: number): boolean {
     if (news === DID_NOT_LOOK) return false;
     this.mayHaveLostData = false;
     this.isCurrent = true;
+    this.shortcutsUntilMonoMs = sentAtMonoMs + this.leaseMs * SHORTCUT_LEASES;
     if (typeof news !== 'string') return false;
     const [born = '0', longestLeaseMs] = news.split(' ');
     const isReborn = this.born !== '0' && this.born !== born;
-    this.usual = undefined;
+    this.shortcutHeader = undefined;
     this.born = born;
     this.longestLeaseMs = Number(longestLeaseMs);
     return isReborn;

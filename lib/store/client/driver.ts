@@ -54,6 +54,8 @@ export interface StoreDriver<Reply = unknown, Data = unknown> extends Queries {
   /** Closes the connections. It must free no lock, as a holder may still be at work. */
   close?(): void | Promise<void>;
 
+  /** Set it to a request that may take several round trips. No other is sent while that one is in flight. */
+  readonly sentAlone?: ClaimRequest<Data> | undefined;
   /** Replaces the rule that a `LockBackendError` is `permanent` and any other error is `broken`. */
   classify?(error: Error): FailureKind;
   /** For a driver that keeps claims by key. Each is called once per claim: when it comes, and when it ends. */
@@ -65,8 +67,11 @@ export interface StoreDriver<Reply = unknown, Data = unknown> extends Queries {
 
 /** How a `DriverStore` paces its driver. */
 export interface DriverOptions {
-  /** What a request waits for, to gather work: this turn of the event loop (default), this tick, or nothing. */
-  readonly gather?: 'turn' | 'tick' | 'none';
+  /**
+   * What a request waits for, to gather work: this turn of the event loop (default), this tick, or nothing. `burst` is
+   * `tick`, except that a process with one claim at a time does not wait.
+   */
+  readonly gather?: 'turn' | 'tick' | 'burst' | 'none';
   /** The most requests in flight. Above 1, the default, the store must run them in the order of sending. */
   readonly maxInFlight?: number;
   /** The most claims in one request. Releases come first, then renewals. Default: 500. */

@@ -107,12 +107,18 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
     if (this.isScheduled) return;
     this.isScheduled = true;
     const { gather } = this.options;
-    if (gather === 'none') this.flush();
-    else if (gather === 'tick') this.clock.nextTick(this.flush);
+    if (gather === 'none' || (gather === 'burst' && this.isAlone)) this.flush();
+    else if (gather === 'tick' || gather === 'burst') this.clock.nextTick(this.flush);
     else this.clock.setImmediate(this.flush);
   }
 
+  private get isAlone(): boolean {
+    return this.inFlight.size === 0 && this.wakeAtMonoMs !== 0 && this.claims.size + this.tracker.releases.size === 1;
+  }
+
   private get canSend(): boolean {
+    const { sentAlone } = this.driver;
+    if (sentAlone && this.inFlight.has(sentAlone)) return false;
     const hasRoom = this.reconnector.isConnected && this.inFlight.size < (this.options.maxInFlight ?? 1);
     return hasRoom && (this.wakeAtMonoMs === 0 || this.tracker.hasDue);
   }
