@@ -1,5 +1,5 @@
 import { type Claim, type ClaimRequest, type Clock, type DriverOptions, DriverStore } from 'nestjs-distributed-lock';
-import { LockBackendError, LockOverloadError, type StoreDriver } from 'nestjs-distributed-lock';
+import { LockBackendError, LockOverloadError, type DriverHost, type StoreDriver } from 'nestjs-distributed-lock';
 import { afterEach, beforeEach, describe, expect, it, vi } from 'vitest';
 import { Throttle } from '../../lib/store/client/throttle.js';
 import { systemClock } from '../../lib/store/clock.js';
@@ -166,6 +166,34 @@ describe('failures', () => {
     await advance();
     expect(claim.grant).not.toHaveBeenCalled();
   });
+
+  it.each(['connect', 'send'])(
+    'renews in time after an outage of a third of a lease, though a %s at its end is never answered',
+    async (hanging) => {
+      // A process whose clock is 5% fast counts 0.35 leases for it.
+      const outageMs = LEASE_MS * 0.35;
+      const { driver, last, answer, reject, enqueue, refuseConnections } = await setUp();
+      const claim = enqueue('held');
+      await answer(1n);
+      // The worst moment: the first renewal fails.
+      await advance(LEASE_MS / 4);
+      refuseConnections();
+      await reject();
+      await advance(outageMs - 1);
+      const [host] = driver.connect.mock.lastCall as unknown as [DriverHost];
+      driver.connect.mockReset();
+      if (hanging === 'connect') driver.connect.mockReturnValueOnce(new Promise(() => {}));
+      host.reconnect();
+      await advance();
+      const unanswered = last();
+
+      await advance(LEASE_MS * 0.65 - outageMs - 1);
+
+      expect(last()).not.toBe(unanswered);
+      await answer(1n);
+      expect(claim.confirm).toHaveBeenCalledTimes(2);
+    },
+  );
 
   it('gives a store that seems silent again and again more time', async () => {
     const { sent, enqueue } = await setUp({ silenceMs: 1000 });

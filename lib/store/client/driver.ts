@@ -82,7 +82,7 @@ export interface DriverOptions {
   readonly maxClaims?: number;
   /** `Infinity` turns renewal off. Default: the context's. */
   readonly renewEveryMs?: number;
-  /** How long `connect` or `send` may take. `Infinity` for a driver with limits of its own. Default: 0.3 leases. */
+  /** How long `connect` or `send` may take. `Infinity` for a driver with limits of its own. Default: 0.25 leases. */
   readonly silenceMs?: number;
   /** The pauses between attempts to connect. With `false`, each failure is an outage until `reconnect`. */
   readonly backoff?: Partial<BackoffOptions> | false;

@@ -7,6 +7,12 @@ import { Reconnector } from './reconnector.js';
 import { SHORTEST_SILENCE_MS, SilenceWatch } from './silence-watch.js';
 import type { TrackedClaim } from './tracked-claim.js';
 
+/**
+ * A holder has 0.65 leases left when an outage begins just before a renewal. An attempt to connect that begins at the end
+ * of a third of a lease may never be answered, and must be given up in time for another.
+ */
+const SILENCE_SHARE = 0.25;
+
 /** Sends a driver the work that is due, in a bounded number of requests at a time, and again after a failure. */
 export class RequestLoop<Reply, Data> implements DriverHost<Data> {
   readonly tracker: ClaimTracker<Data>;
@@ -37,7 +43,7 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
     });
     this.silence = new SilenceWatch(
       this.clock,
-      options.silenceMs ?? Math.max(context.leaseMs * 0.3, SHORTEST_SILENCE_MS),
+      options.silenceMs ?? Math.max(context.leaseMs * SILENCE_SHARE, SHORTEST_SILENCE_MS),
       () => (this.inFlight.size > 0 || this.reconnector.state === 'connecting' ? this.progress : undefined),
       (cause) => this.fail(cause, 'outage'),
     );
@@ -86,6 +92,8 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
     const succeed = (): void => {
       if (attempt !== this.progress) return;
       this.progress++;
+      // The first request starts it anew, and so is given up after exactly the limit.
+      this.silence.stop();
       // Before the state changes, so that no request leaves until the claims are back in their order.
       this.tracker.renewAll(true);
       this.reconnector.connected();

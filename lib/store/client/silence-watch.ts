@@ -31,6 +31,8 @@ export class SilenceWatch {
 
   /** Call it with each request. The watch stops by itself when nothing is owed. */
   start(): void {
+    // Otherwise the first look would only learn the count, and add a quarter to the limit.
+    if (!this.ticker.isRunning) [this.looks, this.lastProgress] = [0, this.progress()];
     this.ticker.start();
   }
 
@@ -41,7 +43,6 @@ export class SilenceWatch {
 
   stop(): void {
     this.ticker.stop();
-    this.lastProgress = undefined;
   }
 
   private look(): boolean {

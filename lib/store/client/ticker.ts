@@ -15,6 +15,10 @@ export class Ticker {
     private readonly step: () => boolean,
   ) {}
 
+  get isRunning(): boolean {
+    return this.timer !== undefined;
+  }
+
   /** Does nothing while it is running, so call it whenever work arrives. */
   start(): void {
     if (this.timer || this.everyMs === Infinity) return;
