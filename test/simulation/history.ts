@@ -58,6 +58,9 @@ export const INTERVAL_MS = 3000;
 export const RESERVED_MS = 2000;
 export const EXTENDED_MS = 4000;
 
+/** The result of a leader's tick that its process thinks an earlier release may have run. */
+export const IN_DOUBT = 'in doubt';
+
 export function format({ at, type, ...rest }: Entry): string {
   return `${at.toFixed(3).padStart(11)} ${type.padEnd(8)} ${JSON.stringify(rest)}`;
 }

@@ -10,6 +10,8 @@ const parts = process.argv.slice(2);
 const bugs = PLANTED_BUGS.filter(({ name }) => parts.length === 0 || parts.some((part) => name.includes(part)));
 if (bugs.length === 0) throw new Error(`No bug has this in its name: ${parts.join(', ')}`);
 const copy = mkdtempSync(join(tmpdir(), 'planted-bugs-'));
+const simulate = (...args: string[]) =>
+  spawnSync(process.execPath, ['--import', 'tsx', 'test/simulation/cli.ts', ...args], { cwd: copy, encoding: 'utf8' });
 try {
   for (const path of ['lib', 'test/simulation', 'test/faults', 'package.json', 'tsconfig.json']) {
     cpSync(path, join(copy, path), { recursive: true });
@@ -20,13 +22,14 @@ try {
     const source = readFileSync(path, 'utf8');
     if (source.split(right).length !== 2) throw new Error(`lib/${file} must have this exactly once: ${right}`);
     writeFileSync(path, source.split(right).join(wrong));
-    const args = ['--import', 'tsx', 'test/simulation/cli.ts', '--seed', '1', '--duration', '1m'];
-    const { stdout, stderr } = spawnSync(process.execPath, args, { cwd: copy, encoding: 'utf8' });
+    const { stdout, stderr } = simulate('--seed', '1', '--duration', '1m');
     writeFileSync(path, source);
     const lines = stdout.trim().split('\n');
-    const isFound = lines[0]!.startsWith('Seed');
+    const seed = /^Seed (\d+)/.exec(stdout)?.[1];
+    // A seed that fails without the bug too has shown something else.
+    const isFound = seed !== undefined && simulate('--seed', seed, '--runs', '1').status === 0;
     if (!isFound) process.exitCode = 1;
-    console.log(`${isFound ? 'Found' : 'MISSED'}: ${name}\n  ${isFound ? lines[0] : stderr}\n  ${lines.at(-1)}`);
+    console.log(`${isFound ? 'Found' : 'MISSED'}: ${name}\n  ${seed ? lines[0] : stderr}\n  ${lines.at(-1)}`);
   }
 } finally {
   rmSync(copy, { recursive: true });

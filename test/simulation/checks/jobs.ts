@@ -1,4 +1,4 @@
-import { INTERVAL_MS } from '../history.js';
+import { IN_DOUBT, INTERVAL_MS } from '../history.js';
 import { stretched } from '../world.js';
 import { byStart, endOf, type Rule, succeeded } from './uses.js';
 
@@ -19,11 +19,13 @@ export const tick: Rule = function* (uses, { kept }) {
  */
 export const leaderTick: Rule = function* (uses, conditions) {
   yield* tick(uses, conditions);
-  const { faultsOf, hasDrained } = conditions;
+  const { faultsOf, hasDrained, isAfterFault } = conditions;
   const witness = uses.find((use) => succeeded(use) && !hasDrained(use.worker, endOf(use)));
   if (!witness || uses.some(({ worked }) => worked)) return;
   const to = Math.max(...uses.map((use) => use.returned?.at ?? Infinity));
   if (uses.some((use) => faultsOf(use.worker, use.at, to).length > 0 || hasDrained(use.worker, to))) return;
+  // A candidate whose mark expires just before its place in the election looks like one of version 0.1.
+  if (uses.some(({ at, returned }) => returned?.value === IN_DOUBT && isAfterFault(at, to))) return;
   yield [endOf(witness), `nobody ran ${witness.key}, though ${uses.map(({ call }) => call).join(', ')} came to it`];
 };
 

@@ -68,13 +68,15 @@ export function* checkRecipes(history: readonly Entry[], setup: Setup): Generato
   const uses = new Map<string, Use>(entriesOf(history, 'began').map((entry) => [entry.call, { ...entry }]));
   for (const entry of entriesOf(history, 'worked')) uses.get(entry.call)!.worked = entry;
   for (const entry of entriesOf(history, 'returned')) uses.get(entry.call)!.returned = entry;
-  const losses = entriesOf(history, 'fault').filter(({ kind }) => kind.startsWith('forget'));
-  const drains = entriesOf(history, 'fault').filter(({ kind }) => kind === 'drain');
+  const faults = entriesOf(history, 'fault');
+  const losses = faults.filter(({ kind }) => kind.startsWith('forget'));
+  const drains = faults.filter(({ kind }) => kind === 'drain');
   const faultsOf = faultsIn(history, setup);
   const conditions: Conditions = {
     kept: (from, to) => !losses.some(({ at }) => from <= at && at <= to),
     faultsOf,
     tripOf: tripsIn(history, setup),
+    isAfterFault: (from, to) => faults.some(({ at }) => from - 2 * setup.leaseMs <= at && at <= to),
     hasDrained: (worker, by) => drains.some(({ victim, at }) => victim === worker && at <= by),
   };
   const byKey = new Map<string, Use[]>();

@@ -13,6 +13,8 @@ export interface Conditions {
   kept: (from: number, to: number) => boolean;
   faultsOf: ReturnType<typeof faultsIn>;
   tripOf: ReturnType<typeof tripsIn>;
+  /** Whether a fault struck any process between two times, or in the two leases before. */
+  isAfterFault: (from: number, to: number) => boolean;
   /** Whether Nest's shutdown hooks had run in a process by some time. */
   hasDrained: (worker: string, at: number) => boolean;
 }

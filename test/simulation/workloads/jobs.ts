@@ -1,7 +1,7 @@
 import 'reflect-metadata';
 import type { Lock } from '../../../lib/core/types/lock.js';
 import { LeaderJob } from '../../../lib/nest/recipes/leader-job.js';
-import { INTERVAL_MS } from '../history.js';
+import { IN_DOUBT, INTERVAL_MS } from '../history.js';
 import type { Worker } from '../worker.js';
 import { EPOCH_MS } from '../world.js';
 import { lead, someStay, use, type Workloads } from './steps.js';
@@ -54,7 +54,9 @@ export const JOB_WORKLOADS: Workloads = {
       if (!worker.isWorking) break;
       const run = async (call: string) => {
         const body = () => (world.record({ type: 'worked', call }), worker.sleep(someStay(worker) / 4));
-        await job.run(body, Promise.resolve(tickOf(number, periodMs)));
+        const tick = tickOf(number, periodMs);
+        await job.run(body, Promise.resolve(tick));
+        return job['candidacy']['predecessors'].get(job['title'])?.mayHaveRun(tick.atMs) ? IN_DOUBT : undefined;
       };
       calls.push(use(worker, 'leader-tick', `billing${number}`, run));
     }
