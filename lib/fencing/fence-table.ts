@@ -39,13 +39,15 @@ export class FenceTable<Tx> {
     this.names.delete(this.id);
   }
 
-  /**
-   * The table's quoted name, once it exists. A transaction that can begin again trusts the name that was found last
-   * time, which saves a request. Any other must not meet an error, so it asks.
-   */
+  /** The name that was found last time. A transaction that can begin again trusts it, which saves a request. */
+  get knownName(): string | undefined {
+    return this.names.get(this.id);
+  }
+
+  /** The table's quoted name, once it exists. It asks, for a transaction that must not meet an error. */
   async nameIn(tx: Tx, canBeginAgain: boolean): Promise<string> {
-    const known = this.names.get(this.id);
-    if (known !== undefined && (canBeginAgain || (await this.exists(tx, known)))) return known;
+    const known = this.knownName;
+    if (known !== undefined && (await this.exists(tx, known))) return known;
     const { schema, exists, exposed } = await this.locate(tx);
     const qualified = this.nameOf(schema);
     // Where the bare name finds it, that is used. Each tenant's search path may lead to a table of its own.

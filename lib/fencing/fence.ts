@@ -1,14 +1,14 @@
 import { LockLostError, LockUsageError, toError } from '../common/errors.js';
 import { currentScope, runInside, type Scope } from '../core/context/scope.js';
-import { sharedState } from '../core/context/shared-state.js';
 import type { Transaction } from '../core/holding/transaction.js';
 import type { Lock } from '../core/types/lock.js';
 import { toSeconds } from '../sql-schema/dialects.js';
 import type { FullAdapter, Supervision } from './adapter.js';
+import { attached } from './attached.js';
 import { FenceRows } from './fence-rows.js';
 import type { FenceTable } from './fence-table.js';
 import { FAILURE_REMEMBERED_MS, FencedCall, fencedCallsIn } from './fenced-call.js';
-import { asHeldLock, type FencedKey, type KeyRole } from './fenced-keys.js';
+import { asHeldLock, type FencedKey, type KeyRole, watchLoss } from './fenced-keys.js';
 import { type Patience, waitForTurn } from './waiting.js';
 
 /** What one `fencedTransaction` call asks for. */
@@ -27,7 +27,7 @@ interface Fenced {
   readonly keys: Map<string, FencedKey>;
 }
 
-const fences = sharedState('fences', () => new WeakMap<Transaction, Fence<unknown>>());
+const fences = attached<Transaction, Fence<unknown>>('fence');
 
 /** MySQL's `wait_timeout` as a pool's sessions have it. */
 const sessionTimeouts = new WeakMap<object, number>();
@@ -43,14 +43,14 @@ export function fenceOf(transaction: Transaction): Fence<unknown> | undefined {
 export class Fence<Tx> {
   /** Set once the transaction must not commit. */
   failure: Error | undefined;
-  /** Rejects with `failure`. */
-  readonly failed: Promise<never>;
-  private reject: ((failure: Error) => void) | undefined;
+  /** Hears of `failure`. */
+  onFailure: ((failure: Error) => void) | undefined;
   private readonly tables = new Map<string, Fenced>();
   private readonly root: FencedCall;
   /** The call that opened the transaction. */
   private first: FencedCall | undefined;
-  private readonly signals = new Set<AbortSignal>();
+  /** Each stops the watch of one key's lock. */
+  private readonly unwatches: (() => void)[] = [];
   private readonly heartbeat: NodeJS.Timeout;
   private beating = false;
   private closed = false;
@@ -69,8 +69,6 @@ export class Fence<Tx> {
     readonly patience: Patience,
   ) {
     this.root = new FencedCall(transaction, undefined);
-    this.failed = new Promise((_resolve, reject) => (this.reject = reject));
-    this.failed.catch(() => undefined);
     this.heartbeat = setInterval(() => this.beat(), leaseMs / 4).unref();
     transaction.lossListener = this.checkLocks;
     fences.set(transaction, this as Fence<unknown>);
@@ -85,9 +83,9 @@ export class Fence<Tx> {
   }
 
   /** Runs one call's work in the transaction. If it fails, so does the savepoint around it, or else the transaction. */
-  async run<T>(request: FenceRequest<Tx, T>): Promise<Awaited<T>> {
+  run<T>(request: FenceRequest<Tx, T>): Promise<Awaited<T>> {
     const { work } = request;
-    return await this.takeTurn(request.patience, async (call) => {
+    return this.takeTurn<Awaited<T>>(request.patience, async (call): Promise<Awaited<T>> => {
       const first = this.ownLevel !== undefined && !this.first;
       if (first) this.first = call;
       let confine: ((failure: Error) => boolean) | undefined;
@@ -111,7 +109,8 @@ export class Fence<Tx> {
   /** Runs `body` when no call beside the running one is at work in the transaction. */
   async takeTurn<T>(patience: Patience, body: (call: FencedCall) => Promise<T>): Promise<T> {
     if (this.closed) throw this.failure ?? tooLate();
-    const call = await waitForTurn(this.parentIn(currentScope()), patience);
+    const parent = this.parentIn(currentScope());
+    const call = parent === this.root && parent.empty ? parent.enter() : await waitForTurn(parent, patience);
     try {
       return await body(call);
     } finally {
@@ -120,8 +119,8 @@ export class Fence<Tx> {
   }
 
   /** Resolves when no call is at work. One that was let in may outlast the call that stopped waiting for it. */
-  whenIdle(): Promise<void> {
-    return this.root.whenEmpty();
+  whenIdle(): Promise<void> | undefined {
+    return this.root.empty ? undefined : this.root.whenEmpty();
   }
 
   /** Waits for the calls that are still at work, and throws unless the transaction may commit. */
@@ -153,7 +152,7 @@ export class Fence<Tx> {
     this.closed = true;
     this.restoreSession = undefined;
     clearInterval(this.heartbeat);
-    for (const signal of this.signals) signal.removeEventListener('abort', this.checkLocks);
+    for (const unwatch of this.unwatches.splice(0)) unwatch();
     this.transaction.lossListener = undefined;
     return restoreSession;
   }
@@ -162,7 +161,7 @@ export class Fence<Tx> {
   async fail(failure: Error): Promise<void> {
     if (!this.failure) this.root.rememberedUntilMonoMs = performance.now() + FAILURE_REMEMBERED_MS;
     this.failure ??= failure;
-    this.reject?.(this.failure);
+    this.onFailure?.(this.failure);
     await this.supervision.rollBack(this.failure);
   }
 
@@ -197,7 +196,7 @@ export class Fence<Tx> {
       const { adapter, tx } = this;
       const rows = new FenceRows(
         table.dialect,
-        await table.nameIn(tx, first),
+        (first ? table.knownName : undefined) ?? (await table.nameIn(tx, first)),
         (sql) => adapter.query(tx, sql),
         this.leaseMs,
       );
@@ -211,12 +210,10 @@ export class Fence<Tx> {
     for (const each of fresh) {
       if (each.role === 'doubtful' && known.has(each.key)) continue;
       known.set(each.key, each);
-      if (this.closed) continue;
-      this.signals.add(each.lock.signal);
-      each.lock.signal.addEventListener('abort', this.checkLocks);
+      if (!this.closed) this.unwatches.push(watchLoss(each.lock, this.checkLocks));
     }
     this.assertHeld(request);
-    await this.boundIdleSession();
+    if (this.adapter.dialect === 'mysql') await this.boundIdleSession();
     this.raisedLate ||= !first && fresh.length > 0;
     await this.lockRows(fenced, fresh, first);
   }
@@ -236,7 +233,7 @@ export class Fence<Tx> {
   /** MySQL has no idle limit for one transaction. This one is the session's, which the pool will use again. */
   private async boundIdleSession(): Promise<void> {
     const { adapter, tx } = this;
-    if (adapter.dialect !== 'mysql' || this.restoreSession) return;
+    if (this.restoreSession) return;
     let own = sessionTimeouts.get(adapter.database);
     own ??= Number((await adapter.query(tx, 'SELECT @@SESSION.wait_timeout AS seconds'))[0]?.seconds);
     sessionTimeouts.set(adapter.database, own);
@@ -247,8 +244,9 @@ export class Fence<Tx> {
 
   /** A holder that is stuck past `maxHold` would otherwise keep the fence rows from its successor. */
   private readonly checkLocks = (): void => {
-    const keys = [...this.tables.values()].flatMap((fenced) => [...fenced.keys.values()]);
-    const loss = keys.map((key) => key.loss()).find(Boolean) ?? this.transaction.loss;
+    let loss: Error | undefined;
+    for (const { keys } of this.tables.values()) for (const key of keys.values()) loss ??= key.loss();
+    loss ??= this.transaction.loss;
     if (loss) void this.fail(loss);
   };
 

@@ -36,7 +36,19 @@ export class FencedCall implements InTransaction {
 
   /** Whether it and everything in it has ended. */
   get done(): boolean {
-    return !this.running && this.inside.size + this.queue.size === 0;
+    return !this.running && this.empty;
+  }
+
+  /** Whether no nested call is left. */
+  get empty(): boolean {
+    return this.inside.size + this.queue.size === 0;
+  }
+
+  /** Gives a new nested call its turn, whoever else has one. */
+  enter(): FencedCall {
+    const call = new FencedCall(this.transaction, this);
+    this.inside.add(call);
+    return call;
   }
 
   /** Queues a nested call, and calls `onTurn` when its turn has come, which may be at once. */
@@ -61,12 +73,12 @@ export class FencedCall implements InTransaction {
 
   /** Resolves when no nested call is left. */
   async whenEmpty(): Promise<void> {
-    while (this.inside.size + this.queue.size > 0) await new Promise<void>((resolve) => (this.onDone = resolve));
+    while (!this.empty) await new Promise<void>((resolve) => (this.onDone = resolve));
   }
 
   private passTurn(): void {
-    const [next] = this.queue.keys();
     if (this.inside.size > 0) return;
+    const next = this.queue.keys().next().value;
     if (next) return this.admit(next);
     this.onDone?.();
     if (this.running || !this.parent) return;

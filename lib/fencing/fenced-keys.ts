@@ -30,9 +30,21 @@ export interface FencedKey {
 
 const isExclusive = ({ mode }: Lock): boolean => mode !== 'read' && mode !== 'semaphore';
 
+const releasedEarly = (key: string): Error =>
+  new LockLostError(`The lock ${quote(key)} was released. Finish the work before the release.`, { key });
+
 /** The handle behind a lock, unless that is a reservation's or an application's own stand-in. */
 export function asHeldLock(lock: Lock): HeldLock | undefined {
   return (lock as Partial<HeldLock>).kind === 'lock' ? (lock as HeldLock) : undefined;
+}
+
+/** Calls `listener` when `lock` is lost, until the result is called. An `AbortSignal` is slow to make, so ours need none. */
+export function watchLoss(lock: Lock, listener: () => void): () => void {
+  const listeners = asHeldLock(lock)?.lossListeners;
+  if (listeners) return (listeners.add(listener), () => void listeners.delete(listener));
+  const { signal } = lock;
+  signal.addEventListener('abort', listener);
+  return () => signal.removeEventListener('abort', listener);
 }
 
 /** Returns `lock` if a transaction can be fenced with it, and throws a `LockUsageError` otherwise. */
@@ -66,8 +78,7 @@ export function keysOf(lock: Lock, role: KeyRole = 'exclusive'): FencedKey[] {
     const loss = (): Error | undefined => {
       if (!held || !hold) return lossOf(lock);
       if (role === 'doubtful') return held.open ? hold.check() : undefined;
-      const released = `The lock ${quote(key)} was released. Finish the work before the release.`;
-      return hold.check() ?? (hold.ended ? new LockLostError(released, { key }) : undefined);
+      return hold.check() ?? (hold.ended ? releasedEarly(key) : undefined);
     };
     return { key: hold?.key ?? key, token: lock.tokenFor(key), role, lock, hold: hold ?? lock, loss };
   });

@@ -86,7 +86,7 @@ async function runInOwn<Tx, T>(
         const supervision = adapter.supervise(tx);
         transaction = supervision.transaction;
         const fence = new Fence(adapter, tx, transaction, supervision, level, lock.leaseMs, patience);
-        const outcome = await fence.run({ ...request, work });
+        const outcome = await fence.run({ lock, keys: request.keys, table, patience, work });
         await fence.whenIdle();
         return outcome;
       }, level);
@@ -199,13 +199,14 @@ export async function runFenced<Tx, T>(adapter: FullAdapter<Tx>, rest: readonly 
   }
   const { table, level } = readOptions(adapter, options);
   lock.assertHeld();
-  const keys = implicit ? await keysAround(scope, lock) : keysOf(lock);
+  const locks = locksIn(scope);
+  const keys = implicit && locks.length > 1 ? await keysAround(scope, lock) : keysOf(lock);
   const request = { lock, keys, table, work, patience: patienceOf(lock) };
   const run = async (): Promise<Awaited<T>> => {
     if (adapter.open !== undefined) return await runInOpen(adapter, adapter.open, request);
     const failed = failedCallsIn(scope, adapter.database);
     if (failed.length > 0) await refuseLeftOver(failed);
-    const fence = scope && (await fenceToJoin(adapter, request));
+    const fence = transactionsIn(scope).length > 0 && (await fenceToJoin(adapter, request));
     if (fence) return await fence.run(request);
     // Under MySQL's own default, a nested call would read a snapshot from before it had its lock.
     return await runInOwn(adapter, request, level ?? adapter.isolationLevel ?? 'READ COMMITTED');
@@ -213,7 +214,7 @@ export async function runFenced<Tx, T>(adapter: FullAdapter<Tx>, rest: readonly 
   // A handle from `acquire` is at work meanwhile, which the pool and a shutdown must see.
   const handle = asHeldLock(lock);
   try {
-    return await (handle && !locksIn(scope).includes(handle) ? handle.use(scope, run) : run());
+    return await (handle && !locks.includes(handle) ? handle.use(scope, run) : run());
   } catch (cause) {
     // A holder that was frozen meets a closed connection first, which is only the consequence.
     const loss = cause instanceof LockLostError ? undefined : lossOf(lock);

@@ -11,8 +11,10 @@ import { inOpenTransaction, watchUntilEnd } from './open-transaction.js';
 /** Rejects as soon as a lock is lost, so that a layer whose statements pass no gate ends its transaction. */
 function lossIn<Tx>(gate: StatementGate<Tx>): Promise<never> {
   return new Promise((_resolve, reject) => {
+    const { fence } = gate;
+    if (!fence) return;
     // Any other failure comes from the work, whose own error says more.
-    gate.fence?.failed.catch((failure: unknown) => failure instanceof LockLostError && reject(failure));
+    fence.onFailure = (failure) => failure instanceof LockLostError && reject(failure);
   });
 }
 

@@ -18,7 +18,8 @@ export function isPlainRead(sql: string): boolean {
  * before it had ended the transaction, and would then commit by itself.
  */
 export class StatementQueue {
-  private last: Promise<unknown> = Promise.resolve();
+  /** Each gives a waiting statement its turn. Undefined while no statement has one. */
+  private waiting: (() => void)[] | undefined;
   private running: (Enclosure & { open: boolean }) | undefined;
 
   /** Whether the caller is part of the running statement, as a TypeORM subscriber is. In `add` it would wait for itself. */
@@ -27,10 +28,9 @@ export class StatementQueue {
   }
 
   async add<T>(work: () => Promise<T>): Promise<T> {
-    const before = this.last;
-    let passTurn = (): void => undefined;
-    this.last = new Promise<void>((resolve) => (passTurn = resolve));
-    await before;
+    const { waiting } = this;
+    if (waiting) await new Promise<void>((resolve) => waiting.push(resolve));
+    else this.waiting = [];
     const statement = { kind: 'statement' as const, open: true };
     this.running = statement;
     try {
@@ -38,7 +38,9 @@ export class StatementQueue {
     } finally {
       statement.open = false;
       this.running = undefined;
-      passTurn();
+      const next = this.waiting?.shift();
+      if (next) next();
+      else this.waiting = undefined;
     }
   }
 }

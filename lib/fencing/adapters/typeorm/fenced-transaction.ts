@@ -44,9 +44,6 @@ async function runOutsidePool(database: Database, statements: readonly string[])
 
 /** The application's transaction that a call which was given the `DataSource` cannot run beside. */
 async function unavoidableRunner(dataSource: DataSource, sqlite: boolean): Promise<QueryRunner | undefined> {
-  // A test harness may give every caller the runner of the one transaction that it rolls back at the end.
-  const harness = sqlite ? undefined : openRunnerOf(detach(() => dataSource.createQueryRunner('master')));
-  if (harness) return harness;
   const scope = currentScope();
   const [lock] = locksIn(scope);
   for (const transaction of transactionsIn(scope)) {
@@ -67,10 +64,12 @@ function adapterOf(
   dataSource: DataSource,
   database: Database,
   open: QueryRunner | undefined,
+  /** A new runner, for the first transaction. */
+  unused: QueryRunner | undefined,
 ): FullAdapter<EntityManager> {
   const gate = database.dialect.name === 'sqlite' ? gateOf(dataSource) : undefined;
   // Each is looked up once: after its end, the runner may have another transaction.
-  const supervised = new WeakMap<EntityManager, RunnerTransaction>(open && [[open.manager, superviseRunner(open)]]);
+  const supervised = new Map<EntityManager, RunnerTransaction>(open && [[open.manager, superviseRunner(open)]]);
   const supervise = (manager: EntityManager): RunnerTransaction => supervised.get(manager) as RunnerTransaction;
   return {
     database: dataSource,
@@ -82,7 +81,8 @@ function adapterOf(
     query: (manager, sql) => supervise(manager).fenceQuery(sql),
     runOutsidePool: gate ? undefined : (statements) => runOutsidePool(database, statements),
     async transaction<T>(body: (manager: EntityManager) => Promise<T>, level: IsolationLevel): Promise<T> {
-      const runner = gate ? await gate.enter() : dataSource.createQueryRunner('master');
+      const runner = gate ? await gate.enter() : (unused ?? dataSource.createQueryRunner('master'));
+      unused = undefined;
       const own = superviseRunner(runner, true);
       own.onFree = (): void => gate?.leave();
       supervised.set(runner.manager, own);
@@ -129,6 +129,10 @@ async function fence<T>(source: DataSource | EntityManager, rest: unknown[]): Pr
   const dataSource = checkSource(source);
   const database = databaseOf(dataSource);
   hookDataSource(dataSource);
-  const open = openRunnerOf(source) ?? (await unavoidableRunner(dataSource, database.dialect.name === 'sqlite'));
-  return await runFenced<EntityManager, T>(adapterOf(dataSource, database, open), rest);
+  const sqlite = database.dialect.name === 'sqlite';
+  const given = openRunnerOf(source);
+  const created = given || sqlite ? undefined : detach(() => dataSource.createQueryRunner('master'));
+  // A test harness may give every caller the runner of the one transaction that it rolls back at the end.
+  const open = given ?? openRunnerOf(created) ?? (await unavoidableRunner(dataSource, sqlite));
+  return await runFenced<EntityManager, T>(adapterOf(dataSource, database, open, open ? undefined : created), rest);
 }

@@ -4,6 +4,7 @@ import type { DataSource, EntityManager, QueryRunner } from 'typeorm';
 import { currentScope, enter, runInside } from '../../../core/context/scope.js';
 import { sharedState } from '../../../core/context/shared-state.js';
 import type { Transaction } from '../../../core/holding/transaction.js';
+import { attached } from '../../attached.js';
 import { mysqlAccess, pgAccess, PoolOverflow } from './pool-overflow.js';
 import { isTypeormsTransaction, openRunnerOf, routedRunners, type RunnerUse, typeormUse } from './recognize.js';
 import { fenceAround, joins, routeRunner } from './routed-runner.js';
@@ -14,11 +15,10 @@ import type { Query } from '../shared/statements.js';
 
 type AnyMethod = (...args: unknown[]) => unknown;
 
-const { hooked, runners } = sharedState('typeorm', () => ({
-  /** Each `DataSource` that is wrapped, with its open transactions. */
-  hooked: new WeakMap<DataSource, Map<Transaction, RunnerTransaction>>(),
-  runners: new WeakMap<QueryRunner, { readonly query: Query; current?: RunnerTransaction }>(),
-}));
+/** Each `DataSource` that is wrapped, with its open transactions. */
+const hooked = sharedState('typeorm sources', () => new WeakMap<DataSource, Map<Transaction, RunnerTransaction>>());
+
+const runners = attached<QueryRunner, { readonly query: Query; current?: RunnerTransaction }>('runner');
 
 const isSqlite = ({ options }: DataSource): boolean => options.type === 'better-sqlite3';
 

@@ -9,6 +9,8 @@ const STALLED_AFTER_MS = 25;
 export interface PoolAccess<Pooled> {
   /** The object that has the pool's size, and the name of that setting. */
   size(): [settings: Record<string, number>, name: string] | undefined;
+  /** Whether the next caller is sure to be served at once. */
+  hasSpare?(): boolean;
   release(connection: Pooled): void;
   /** Makes the connection close when it is released, and call `onClose`. */
   closeOnRelease(connection: Pooled, onClose: () => void): Pooled;
@@ -18,9 +20,10 @@ type PgPooled = [client: unknown, release: (destroy?: unknown) => void];
 type MysqlPooled = { release(): void; destroy(): void };
 
 export function pgAccess(anyDriver: object): PoolAccess<PgPooled> {
-  const driver = anyDriver as { master?: { options: Record<string, number> } };
+  const driver = anyDriver as { master?: { options: Record<string, number>; idleCount: number; waitingCount: number } };
   return {
     size: () => driver.master && [driver.master.options, 'max'],
+    hasSpare: () => driver.master !== undefined && driver.master.idleCount > driver.master.waitingCount,
     release: ([, release]) => release(),
     closeOnRelease: ([client, release], onClose) => [client, () => (onClose(), release(true))],
   };
@@ -58,8 +61,9 @@ export class PoolOverflow<Pooled> {
   ) {}
 
   async obtain(fromPool: () => Promise<Pooled>): Promise<Pooled> {
+    const hasSpare = this.access.hasSpare?.();
     const regular = fromPool();
-    if (this.open.size > 0 && this.heldKeys().length > 0) {
+    if (!hasSpare && this.open.size > 0 && this.heldKeys().length > 0) {
       for (const askedAtMonoMs = performance.now(); !(await settlesWithin(STALLED_AFTER_MS, regular));) {
         const stalled = performance.now() - Math.max(askedAtMonoMs, this.servedAtMonoMs) >= STALLED_AFTER_MS - 1;
         const extra = stalled && this.callerIsAwaited() ? this.obtainExtra(fromPool) : undefined;

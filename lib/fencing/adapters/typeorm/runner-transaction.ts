@@ -97,11 +97,11 @@ export class RunnerTransaction implements Supervision {
     const undoes = sql.startsWith('ROLLBACK TO ');
     if (undoes || sql.startsWith('RELEASE SAVEPOINT ')) await this.savepoints.beforeEnd(!undoes);
     if (undoes) return await this.rollBackTo(sql, rest);
-    await this.savepoints.beforeStatement(sql);
+    if (this.savepoints.anyOpen) await this.savepoints.beforeStatement(sql);
     this.savepoints.assertNotLeftOver(sql);
-    return await this.send(async () => {
-      for (const begin of this.deferred?.splice(0) ?? []) await this.query(begin);
-      return await this.query(sql, ...rest);
+    return await this.send(() => {
+      const query = (): Promise<unknown> => this.query(sql, ...rest);
+      return this.deferred?.length ? this.begin().then(query) : query();
     });
   }
 
@@ -119,7 +119,9 @@ export class RunnerTransaction implements Supervision {
         if (!this.own && !this.runner.isTransactionActive) this.end('ended');
         // A dead connection has rolled back by itself.
         else if (!this.deferred?.splice(0).length) await this.query('ROLLBACK').catch(() => undefined);
-        await this.cleanUp();
+        const restore = this.fence?.close();
+        this.free();
+        if (restore) await this.query(restore).catch(() => undefined);
       });
     }
     return this.rollingBack ?? Promise.resolve();
@@ -197,7 +199,7 @@ export class RunnerTransaction implements Supervision {
     this.fence?.assertFit();
     const failure = this.failure ?? this.transaction.loss;
     if (failure) throw failure;
-    for (const begin of this.deferred?.splice(0) ?? []) await this.query(begin);
+    if (this.deferred?.length) await this.begin();
     // From here a loss must not start a rollback: the commit is on its way.
     const restore = this.fence?.close();
     try {
@@ -205,7 +207,11 @@ export class RunnerTransaction implements Supervision {
     } finally {
       if (restore) await this.query(restore).catch(() => undefined);
     }
-    await this.cleanUp();
+    this.free();
+  }
+
+  private async begin(): Promise<void> {
+    for (const begin of this.deferred?.splice(0) ?? []) await this.query(begin);
   }
 
   private end(state: 'committed' | 'ended'): void {
@@ -213,10 +219,8 @@ export class RunnerTransaction implements Supervision {
     void this.transaction.end(state === 'committed');
   }
 
-  private async cleanUp(): Promise<void> {
-    const restore = this.fence?.close();
+  private free(): void {
     this.onFree?.();
     this.onFree = undefined;
-    if (restore) await this.query(restore).catch(() => undefined);
   }
 }
