@@ -8,10 +8,13 @@ export interface PostgresServerOptions {
   /** Server settings, which override ours. */
   settings?: Record<string, string | number>;
   port?: number;
+  /** Makes it a streaming standby of the server at this URL. */
+  standbyOf?: string;
 }
 
 /** Starts a PostgreSQL that asks for no password. Its `url` is `postgres://postgres@127.0.0.1:<port>/postgres`. */
-export async function startPostgres({ settings, port }: PostgresServerOptions = {}): Promise<ManagedServer> {
+export async function startPostgres(options: PostgresServerOptions = {}): Promise<ManagedServer> {
+  const { settings, port, standbyOf } = options;
   demand('postgres-server');
   const allSettings = {
     listen_addresses: LOOPBACK,
@@ -30,7 +33,9 @@ export async function startPostgres({ settings, port }: PostgresServerOptions = 
     stopSignal: 'SIGQUIT',
     url: ({ port }) => `postgres://postgres@${LOOPBACK}:${port}/postgres`,
     prepare: (server) =>
-      server.run('initdb', '-D', 'data', '-U', 'postgres', '-A', 'trust', '-E', 'UTF8', '--no-locale', '--no-sync'),
+      standbyOf
+        ? server.run('pg_basebackup', '-d', standbyOf, '-D', 'data', '-R', '-c', 'fast', '--no-sync', '--no-manifest')
+        : server.run('initdb', '-D', 'data', '-U', 'postgres', '-A', 'trust', '-E', 'UTF8', '--no-locale', '--no-sync'),
     command: ({ port }) => [
       'postgres',
       ...['-D', 'data', '-p', String(port)],

@@ -56,7 +56,8 @@ export class FaultProxy implements AsyncDisposable {
   private delayMs = 0;
 
   constructor(
-    private readonly target: string,
+    /** Where new connections go. */
+    public target: string,
     readonly port: number,
   ) {
     this.url = target.replace(/^(\w+:\/\/(?:[^/]*@)?)?[^/?]*/, `$1${LOOPBACK}:${port}`);

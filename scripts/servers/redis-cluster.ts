@@ -1,7 +1,16 @@
 import { freePort, LOOPBACK } from '../system/ports.js';
 import { until } from '../system/until.js';
+import { ClusterBus } from './cluster-bus.js';
 import type { ManagedServer } from './managed.js';
-import { command, QUICK_SYNC, type RedisGroupOptions, untilReplicated } from './redis-sentinel.js';
+import {
+  admitPeers,
+  command,
+  PEER_USER,
+  QUICK_SYNC,
+  type RedisGroupOptions,
+  shutPeersOut,
+  untilReplicated,
+} from './redis-sentinel.js';
 import { startRedis } from './redis.js';
 
 const SLOT_RANGES = [
@@ -13,6 +22,8 @@ const SLOT_RANGES = [
 /** Three primaries, each with a replica. */
 export class RedisCluster implements AsyncDisposable {
   readonly nodes: ManagedServer[] = [];
+  readonly bus = new ClusterBus();
+  private cutOffNode: ManagedServer | undefined;
 
   /** For `new Cluster()`. */
   get startupNodes(): { host: string; port: number }[] {
@@ -50,6 +61,13 @@ export class RedisCluster implements AsyncDisposable {
     return { old, promoted };
   }
 
+  /** Parts a primary from all other nodes until `heal`. Resolves once its replica has taken over. */
+  async cutOff(primary: ManagedServer): Promise<void> {
+    this.bus.cutOffId = await command(primary, 'CLUSTER', 'MYID');
+    await shutPeersOut((this.cutOffNode = primary));
+    await until(async () => !(await this.primaries()).includes(primary), { timeoutMs: 40_000, intervalMs: 100 });
+  }
+
   /** Moves the slot of a Redis key to another primary, one key at a time. `between` runs before and after each. */
   async moveSlot(key: string, between?: () => Promise<void>): Promise<void> {
     const [slot, from, primaries] = [await this.slotOf(key), await this.primaryOf(key), await this.primaries()];
@@ -66,8 +84,10 @@ export class RedisCluster implements AsyncDisposable {
     for (const node of new Set([to, from, ...primaries])) await command(node, 'CLUSTER', 'SETSLOT', slot, 'NODE', toId);
   }
 
-  /** Resumes what is paused, restarts what was killed, and waits until another fail-over is possible. */
+  /** Ends every fault, and waits until another fail-over is possible. */
   async heal(): Promise<void> {
+    if (this.cutOffNode) await admitPeers(this.cutOffNode);
+    this.cutOffNode = this.bus.cutOffId = undefined;
     for (const node of this.nodes) {
       if (node.running) node.resume();
       else await node.restart();
@@ -88,6 +108,7 @@ export class RedisCluster implements AsyncDisposable {
 
   async stop(): Promise<void> {
     await Promise.all(this.nodes.map((node) => node.stop()));
+    this.bus.stop();
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -105,7 +126,7 @@ export class RedisCluster implements AsyncDisposable {
 
   private ranges(): Promise<{ first: number; last: number; primary: ManagedServer }[]> {
     return until(async () => {
-      const running = this.nodes.filter((node) => node.running);
+      const running = this.nodes.filter((node) => node.running && node !== this.cutOffNode);
       const views: number[][][] = await Promise.all(
         running.map(async (node) =>
           (await command<[number, number, [string, number]][]>(node, 'CLUSTER', 'SLOTS')).map(
@@ -124,24 +145,28 @@ export class RedisCluster implements AsyncDisposable {
 }
 
 /** Starts a Redis Cluster without persistence, and waits until it can fail over. */
-export async function startRedisCluster({ downAfterMs = 1000 }: RedisGroupOptions = {}): Promise<RedisCluster> {
+export async function startRedisCluster(options: RedisGroupOptions = {}): Promise<RedisCluster> {
+  const { downAfterMs = 1000, canCutOff } = options;
   const cluster = new RedisCluster();
   const { nodes } = cluster;
   try {
-    const busPorts: number[] = [];
+    const [busPorts, ids]: [number[], string[]] = [[], []];
     for (let index = 0; index < 6; index++) {
-      busPorts.push(await freePort());
+      const busPort = await freePort();
+      busPorts.push(canCutOff ? await cluster.bus.relayTo(busPort, () => ids[index]) : busPort);
       const settings = {
         'cluster-enabled': 'yes',
-        'cluster-port': busPorts[index],
+        'cluster-port': busPort,
+        'cluster-announce-bus-port': busPorts[index],
         // Nodes gossip once in half this time, so it is short until they know each other.
         'cluster-node-timeout': 1000,
         'cluster-replica-validity-factor': 0,
         'cluster-allow-replica-migration': 'no',
       };
       const args = Object.entries(settings).flatMap(([name, value]) => [`--${name}`, String(value)]);
-      const node = await startRedis({ args: [...args, ...QUICK_SYNC] });
+      const node = await startRedis({ args: [...args, ...QUICK_SYNC, ...(canCutOff ? PEER_USER : [])] });
       nodes.push(node);
+      ids.push(await command(node, 'CLUSTER', 'MYID'));
       await command(node, 'CLUSTER', 'SET-CONFIG-EPOCH', index + 1);
       const range = SLOT_RANGES[index];
       if (range) await command(node, 'CLUSTER', 'ADDSLOTSRANGE', ...range);
@@ -151,8 +176,7 @@ export async function startRedisCluster({ downAfterMs = 1000 }: RedisGroupOption
       }
     }
     for (const [index, replica] of nodes.slice(3).entries()) {
-      const id = await command(nodes[index]!, 'CLUSTER', 'MYID');
-      await until(() => command(replica, 'CLUSTER', 'REPLICATE', id));
+      await until(() => command(replica, 'CLUSTER', 'REPLICATE', ids[index]!));
     }
     await cluster.heal();
     for (const node of nodes) await command(node, 'CONFIG', 'SET', 'cluster-node-timeout', downAfterMs);

@@ -10,10 +10,15 @@ import { startRedis } from './redis.js';
 export interface RedisGroupOptions {
   /** How long a primary may be silent before it is replaced. Default: 1000. */
   downAfterMs?: number;
+  /** Lets `cutOff` part a primary from its peers. */
+  canCutOff?: boolean;
 }
 
 /** Makes a replica's first copy start at once, and gives it something to acknowledge soon after. */
 export const QUICK_SYNC = ['--repl-diskless-sync-delay', '0', '--repl-ping-replica-period', '1'];
+
+/** Has replicas and sentinels log in as a user of their own, so that a server can shut them out and keep its clients. */
+export const PEER_USER = '--user peer on nopass ~* &* +@all --masteruser peer --masterauth unused'.split(' ');
 
 /** Runs one command on a connection of its own. It rejects if the server is down or paused. */
 export async function command<Reply = string>(
@@ -30,6 +35,18 @@ export async function command<Reply = string>(
   }
 }
 
+/** Ends the connections of the `PEER_USER`, and refuses its commands until `admitPeers`. */
+export async function shutPeersOut(server: ManagedServer): Promise<void> {
+  await command(server, 'ACL', 'SETUSER', 'peer', '-@all');
+  await command(server, 'CLIENT', 'KILL', 'USER', 'peer');
+}
+
+export async function admitPeers(server: ManagedServer): Promise<void> {
+  await command(server, 'ACL', 'SETUSER', 'peer', '+@all');
+  // A sentinel whose SUBSCRIBE was refused does not send it again.
+  await command(server, 'CLIENT', 'KILL', 'USER', 'peer');
+}
+
 /** Waits until the primary has a replica that acknowledges its writes. */
 export async function untilReplicated(primary: ManagedServer): Promise<void> {
   // A new replica is listed as online, but gets no writes until its first acknowledgement, up to a second later.
@@ -43,6 +60,7 @@ export class RedisSentinel implements AsyncDisposable {
   /** The two data servers. Either may be the primary. */
   readonly nodes: ManagedServer[] = [];
   readonly sentinels: ManagedServer[] = [];
+  private cutOffNode: ManagedServer | undefined;
 
   /** For `new Redis()` or `redisBackend()`. */
   get options(): { name: string; sentinels: { host: string; port: number }[] } {
@@ -74,8 +92,16 @@ export class RedisSentinel implements AsyncDisposable {
     return { old, promoted };
   }
 
-  /** Resumes what is paused, restarts what was killed, and waits until another fail-over is possible. */
+  /** Parts the primary from the replica and the sentinels until `heal`. Resolves once the replica has taken over. */
+  async cutOff(primary: ManagedServer): Promise<void> {
+    await shutPeersOut((this.cutOffNode = primary));
+    await until(async () => (await this.primary()) !== primary, { timeoutMs: 40_000, intervalMs: 100 });
+  }
+
+  /** Ends every fault, and waits until another fail-over is possible. */
   async heal(): Promise<void> {
+    if (this.cutOffNode) await admitPeers(this.cutOffNode);
+    this.cutOffNode = undefined;
     for (const server of [...this.nodes, ...this.sentinels]) {
       if (server.running) server.resume();
       else await server.restart();
@@ -106,11 +132,18 @@ export class RedisSentinel implements AsyncDisposable {
   }
 }
 
-function startSentinel(name: string, primary: ManagedServer, downAfterMs: number): Promise<ManagedServer> {
+/** Starts one sentinel, which finds the others through the primary. */
+export function startSentinel(
+  name: string,
+  primary: ManagedServer,
+  options: RedisGroupOptions = {},
+): Promise<ManagedServer> {
+  const { downAfterMs = 1000, canCutOff } = options;
   const lines = [
     `sentinel monitor ${name} ${LOOPBACK} ${primary.port} 2`,
     `sentinel down-after-milliseconds ${name} ${downAfterMs}`,
     `sentinel failover-timeout ${name} 2000`,
+    ...(canCutOff ? [`sentinel auth-user ${name} peer`, `sentinel auth-pass ${name} unused`] : []),
   ];
   // Sentinel's own periods would add many seconds to each fail-over, and 30 to one on a busy machine.
   const periods = ['info-period', 250, 'ping-period', 200, 'publish-period', 250, 'tilt-period', 500];
@@ -124,14 +157,15 @@ function startSentinel(name: string, primary: ManagedServer, downAfterMs: number
 }
 
 /** Starts Redis under Sentinel, without persistence, and waits until it can fail over. */
-export async function startRedisSentinel({ downAfterMs = 1000 }: RedisGroupOptions = {}): Promise<RedisSentinel> {
+export async function startRedisSentinel(options: RedisGroupOptions = {}): Promise<RedisSentinel> {
   demand('redis-server');
   const group = new RedisSentinel();
   try {
-    const [primary, replica] = await Promise.all([startRedis({ args: QUICK_SYNC }), startRedis({ args: QUICK_SYNC })]);
+    const args = [...QUICK_SYNC, ...(options.canCutOff ? PEER_USER : [])];
+    const [primary, replica] = await Promise.all([startRedis({ args }), startRedis({ args })]);
     group.nodes.push(primary, replica);
     await command(replica, 'REPLICAOF', LOOPBACK, primary.port);
-    group.sentinels.push(...(await Promise.all([1, 2, 3].map(() => startSentinel(group.name, primary, downAfterMs)))));
+    group.sentinels.push(...(await Promise.all([1, 2, 3].map(() => startSentinel(group.name, primary, options)))));
     await group.heal();
     return group;
   } catch (error) {

@@ -52,10 +52,11 @@ export class Injection {
   }
 
   async run(): Promise<void> {
-    const { crew } = this.stage;
+    const { crew, target } = this.stage;
     const { kind, besides } = this.step;
     const kills = kind === 'kill -9' || kind === 'unseen restart' || besides === 'kill -9';
     const spare = kills ? await crew.prepare() : undefined;
+    await target.prepare?.(kind);
     try {
       await this.inject(spare);
     } finally {
@@ -86,6 +87,10 @@ export class Injection {
         return this.evict();
       case 'unseen restart':
         return this.restartUnseen(spare!);
+      case 'slow store':
+        return this.slowDown();
+      case 'cut-off primary':
+        return this.cutPrimaryOff();
       default:
         return this.breakStore(kind);
     }
@@ -144,10 +149,25 @@ export class Injection {
     await this.strike('linger');
     await crew.kill(this.others[0]!);
     for (const { proxies } of crew.workers) for (const proxy of proxies) proxy.silence();
-    await this.hitStore('restart', 0);
+    await this.hitStore('unseen restart', 0);
     crew.join(newcomer);
     await this.lastOut();
     await this.victimGoesOn();
+  }
+
+  /** The victim stays for half of the time, so that both a long hold and a hand-off meet the slow store. */
+  private async slowDown(): Promise<void> {
+    const downMs = this.step.leases * this.stage.leaseMs;
+    await this.strike('linger');
+    await Promise.all([this.hitStore('slow store', downMs), sleep(downMs / 2).then(() => this.letGo())]);
+  }
+
+  /** The victim is on the old primary's side, and stays for as long as it believes in its lock. */
+  private async cutPrimaryOff(): Promise<void> {
+    await this.strike('linger');
+    await this.hitStore('cut-off primary', 0);
+    await this.othersGoOn();
+    await this.stage.target.mend?.();
   }
 
   private async breakStore(kind: StoreFault): Promise<void> {
@@ -168,12 +188,15 @@ export class Injection {
   }
 
   private hitStore(kind: StoreFault, downMs: number): Promise<void> {
-    const from = monoMs();
-    return this.stage.target.faults[kind]!({
+    const { target, crew, journal, leaseMs } = this.stage;
+    const struckAt = monoMs();
+    return target.faults[kind]!({
       key: POINTS[this.step.point as keyof typeof POINTS],
       proxies: this.victim.proxies,
+      allProxies: crew.workers.flatMap(({ proxies }) => proxies),
+      answerMs: (this.step.answerLeases ?? 0) * leaseMs,
       stayDown: () => sleep(downMs),
-      forgot: () => void this.stage.journal.record({ type: 'forgot', from }),
+      forgot: (from = struckAt) => void journal.record({ type: 'forgot', from }),
     });
   }
 

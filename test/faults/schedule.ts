@@ -12,12 +12,15 @@ export const PROCESS_FAULTS = [
 export const LINK_FAULTS = ['cut link', 'silent link', 'lost replies'] as const;
 export const STORE_FAULTS = [
   'restart',
+  'data loss',
   'unseen restart',
   'store freeze',
+  'slow store',
   'fail-over',
   'planned fail-over',
   'replica down',
   'partition',
+  'cut-off primary',
 ] as const;
 export const FAULTS = [...PROCESS_FAULTS, ...LINK_FAULTS, ...STORE_FAULTS];
 
@@ -37,10 +40,17 @@ export interface Step {
   /** What befalls the victim while the store has its fault. */
   besides?: 'silent link' | 'freeze' | 'kill -9';
   clockOffsetMs?: number;
+  /** How long a slow store takes to answer. */
+  answerLeases?: number;
 }
 
 const HOLDING = Object.keys(POINTS) as Point[];
 const UPDATING = ['before the transaction', 'between read and write'] as const;
+const ANSWER_LEASES: [number, number][] = [
+  [0.02, 0.15],
+  [0.15, 0.3],
+  [0.3, 0.6],
+];
 const HOUR_MS = 3_600_000;
 
 function drawStep(kind: FaultKind, random: Random, hasLinks: boolean, first: boolean): Omit<Step, 'number'> {
@@ -62,6 +72,11 @@ function drawStep(kind: FaultKind, random: Random, hasLinks: boolean, first: boo
       return { ...step, point: random.pick(UPDATING), leases: 0.4, besides: random.pick([undefined, silent, silent]) };
     case 'unseen restart':
       return { ...step, leases: 0.6 };
+    case 'slow store':
+      // Work goes on, or answers come about when they are given up on, or too late.
+      return { ...step, leases: long, answerLeases: random.between(...random.pick(ANSWER_LEASES)) };
+    case 'cut-off primary':
+      return { ...step, leases: 0 };
     case 'cut link':
     case 'silent link':
     case 'lost replies':
@@ -86,6 +101,7 @@ export function* schedule(seed: string, kinds: readonly FaultKind[], hasLinks = 
   }
 }
 
-export function describeStep({ number, kind, point, leases, besides }: Step): string {
-  return `${number}. ${kind}${besides ? ` and ${besides}` : ''}, ${point}, ${leases.toFixed(2)} leases`;
+export function describeStep({ number, kind, point, leases, besides, answerLeases }: Step): string {
+  const detail = besides ? ` and ${besides}` : answerLeases ? ` (${answerLeases.toFixed(2)} leases an answer)` : '';
+  return `${number}. ${kind}${detail}, ${point}, ${leases.toFixed(2)} leases`;
 }

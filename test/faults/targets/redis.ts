@@ -1,10 +1,19 @@
 import { Layout } from '../../../lib/backends/redis/layout.js';
 import type { RunningStore } from '../../conformance/store.js';
 import { runningCluster, runningSentinel } from '../../redis/stores.js';
-import { type ManagedServer, startRedis } from '../../support/index.js';
+import { addressOf, type ManagedServer, startRedis } from '../../support/index.js';
 import { type RedisCluster, startRedisCluster } from '../../../scripts/servers/redis-cluster.js';
 import { command, type RedisSentinel, startRedisSentinel } from '../../../scripts/servers/redis-sentinel.js';
-import { type Blow, freeze, NAMESPACE, restart, type RunningTarget, singleServer, type Target } from './target.js';
+import {
+  type Blow,
+  freeze,
+  NAMESPACE,
+  restart,
+  type RunningTarget,
+  singleServer,
+  slowDown,
+  type Target,
+} from './target.js';
 
 /** Every key but the meta hashes, of which there is a fixed number, and the records, which last until they expire. */
 async function keysOn(servers: ManagedServer[]): Promise<string[]> {
@@ -47,7 +56,13 @@ function replicated(
       'planned fail-over': failOver('manual'),
       restart: hit('primary', restart),
       'store freeze': hit('primary', freeze),
+      'slow store': slowDown,
       'replica down': hit('replica', restart),
+      async 'cut-off primary'({ key, proxies }) {
+        const { primary } = await serversOf(key);
+        for (const proxy of proxies) if (addressOf(proxy.target).port !== primary.port) proxy.silence();
+        await group.cutOff(primary);
+      },
     },
     mend: () => group.heal(),
     entries: () => keysOn(group.nodes),
@@ -59,8 +74,9 @@ export const sentinel: Target = {
   title: 'Redis Sentinel',
   needs: ['redis-server'],
   data: 'postgres',
+  notForReleased: ['cut-off primary'],
   async start() {
-    const group = await startRedisSentinel();
+    const group = await startRedisSentinel({ canCutOff: true });
     return replicated(group, runningSentinel(group), async () => ({
       primary: await group.primary(),
       replica: await group.replica(),
@@ -72,8 +88,9 @@ export const cluster: Target = {
   title: 'Redis Cluster',
   needs: ['redis-server'],
   data: 'mysql',
+  notForReleased: ['cut-off primary'],
   async start() {
-    const group = await startRedisCluster();
+    const group = await startRedisCluster({ canCutOff: true });
     return replicated(group, runningCluster(group), async (key) => {
       const primary = await group.primaryOf(new Layout(NAMESPACE).queueKey({ kind: 'lock', key }));
       return { primary, replica: await group.replicaOf(primary) };

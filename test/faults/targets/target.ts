@@ -2,7 +2,7 @@ import { Locker } from '../../../lib/core/locker.js';
 import { type BackendSpec, buildBackend } from '../../conformance/backend-spec.js';
 import { type FaultProxy, type ManagedServer, type Need, startProxy } from '../../support/index.js';
 import type { SqlName } from '../../../scripts/servers/pool.js';
-import type { StoreFault } from '../schedule.js';
+import type { FaultKind, StoreFault } from '../schedule.js';
 
 export const NAMESPACE = 'faults';
 
@@ -12,6 +12,8 @@ export interface Target {
   needs: Need[];
   /** The server that keeps the counters. No fault hits it. */
   data: SqlName;
+  /** The faults that the released version does not promise to withstand. Runs that it takes part in go without. */
+  notForReleased?: StoreFault[];
   start(): Promise<RunningTarget>;
 }
 
@@ -20,10 +22,14 @@ export interface Blow {
   key: string;
   /** The victim's links. */
   proxies: FaultProxy[];
+  /** The links of all workers. */
+  allProxies: FaultProxy[];
+  /** How long a slow store takes to answer. */
+  answerMs: number;
   /** Waits for as long as the fault is to last. */
   stayDown(): Promise<void>;
-  /** To be called once a server is dead that will come back empty. */
-  forgot(): void;
+  /** To be called once a server is dead whose data is lost: all of it, or what it was sent since `from`. */
+  forgot(from?: number): void;
 }
 
 export interface RunningTarget extends AsyncDisposable {
@@ -35,6 +41,8 @@ export interface RunningTarget extends AsyncDisposable {
   embedded?: boolean;
   /** Each resolves when the store serves again. */
   faults: Partial<Record<StoreFault, (blow: Blow) => Promise<void>>>;
+  /** Does the slow part of a fault beforehand, while nothing is aimed yet. */
+  prepare?(kind: FaultKind): Promise<void>;
   /** Brings back the servers that a fault left out. */
   mend?(): Promise<void>;
   /** What the store has that belongs to a key. */
@@ -54,7 +62,11 @@ export function singleServer(
       const proxy = await startProxy(spec.address);
       return { spec: { ...spec, address: proxy.url }, proxies: [proxy] };
     },
-    faults: { restart: (blow) => restart(server, blow), 'store freeze': (blow) => freeze(server, blow) },
+    faults: {
+      restart: (blow) => restart(server, blow),
+      'store freeze': (blow) => freeze(server, blow),
+      'slow store': slowDown,
+    },
     [Symbol.asyncDispose]: () => server.stop(),
   };
 }
@@ -70,6 +82,13 @@ export async function freeze(server: ManagedServer, blow: Blow): Promise<void> {
   server.pause();
   await blow.stayDown();
   server.resume();
+}
+
+/** Delays each request and each answer, so a request also takes effect late. */
+export async function slowDown({ allProxies, answerMs, stayDown }: Blow): Promise<void> {
+  for (const proxy of allProxies) proxy.delay(answerMs / 2);
+  await stayDown();
+  for (const proxy of allProxies) proxy.delay(0);
 }
 
 /** The runner's own way into the store, as an operator has one. */

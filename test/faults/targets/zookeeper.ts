@@ -1,8 +1,9 @@
 import type { BackendSpec } from '../../conformance/backend-spec.js';
 import { runningZooKeeper } from '../../conformance/stores/zookeeper.js';
-import { startProxy, startZooKeeper } from '../../support/index.js';
+import { type ManagedServer, startProxy, startZooKeeper } from '../../support/index.js';
 import { startZooKeeperEnsemble } from '../../../scripts/servers/zookeeper-ensemble.js';
-import { freeze, NAMESPACE, singleServer, type Target } from './target.js';
+import { epochOf, wipeZooKeeper } from '../../../scripts/servers/zookeeper-wipe.js';
+import { type Blow, freeze, NAMESPACE, singleServer, slowDown, type Target } from './target.js';
 
 const specOf = (address: string): BackendSpec => ({ driver: 'zookeeper', address, namespace: NAMESPACE });
 
@@ -15,13 +16,28 @@ async function nodesAndWatches(address: string): Promise<string[]> {
   return count === 0 ? [] : [`a set of ${count} nodes and watches`];
 }
 
+/** All servers lose their data, and come back in a later epoch, as the manual tells an operator to arrange. */
+function dataLoss(servers: ManagedServer[]) {
+  const wipe = async (blow: Blow) => {
+    const epoch = (await epochOf(servers[0]!)) + 1;
+    await Promise.all(servers.map((server) => server.kill()));
+    blow.forgot();
+    for (const server of servers) wipeZooKeeper(server, epoch);
+    await blow.stayDown();
+    await Promise.all(servers.map((server) => server.restart()));
+  };
+  return { 'data loss': wipe, 'unseen restart': wipe };
+}
+
 export const zookeeper: Target = {
   title: 'ZooKeeper',
   needs: ['zookeeper-server'],
   data: 'postgres',
+  notForReleased: ['data loss', 'unseen restart'],
   async start() {
     const server = await startZooKeeper();
-    return singleServer(server, specOf(server.url), () => nodesAndWatches(server.url));
+    const target = singleServer(server, specOf(server.url), () => nodesAndWatches(server.url));
+    return { ...target, faults: { ...target.faults, ...dataLoss([server]) } };
   },
 };
 
@@ -29,6 +45,7 @@ export const ensemble: Target = {
   title: 'ZooKeeper ensemble',
   needs: ['zookeeper-server'],
   data: 'mysql',
+  notForReleased: ['data loss', 'unseen restart'],
   async start() {
     const group = await startZooKeeperEnsemble();
     const { members } = group;
@@ -39,6 +56,8 @@ export const ensemble: Target = {
         return { spec: specOf(proxies.map(({ url }) => url).join()), proxies };
       },
       faults: {
+        ...dataLoss(members),
+        'slow store': slowDown,
         async 'fail-over'() {
           await (await group.roles()).leader.kill();
           await group.roles();
