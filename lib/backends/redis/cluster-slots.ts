@@ -1,6 +1,7 @@
 import { type Cluster, Redis, type RedisOptions } from 'ioredis';
 import { type ConnectionSettings, discoveryMs } from './connection.js';
 import { closedError, readError } from './errors.js';
+import type { Voter } from './primary-check.js';
 import { SocketErrors } from './socket-errors.js';
 
 const SLOTS = 16384;
@@ -16,6 +17,8 @@ export function slotOf(key: string | Buffer): number {
   }
   return crc % SLOTS;
 }
+
+const primariesIn = (slots: string[][]): string[] => [...new Set(slots.flatMap((nodes) => nodes.slice(0, 1)))];
 
 function splitAddress(address: string): { host: string; port: number } {
   const colon = address.lastIndexOf(':');
@@ -53,11 +56,22 @@ export class ClusterSlots {
   async primaries(): Promise<string[]> {
     // An idle process has not heard of a new primary.
     if (this.settings.clock.now() - this.askedAtMonoMs > this.settings.silenceMs) this.forget();
-    return [...new Set((await (this.current ??= this.discover())).flatMap((nodes) => nodes.slice(0, 1)))];
+    return primariesIn(await (this.current ??= this.discover()));
   }
 
   clientOf(address: string, options: RedisOptions): Redis {
     return new Redis({ ...this.base.options.redisOptions, ...this.login, ...splitAddress(address), ...options });
+  }
+
+  /** One voter for each primary, on whether the node at `address` is one too. */
+  votersOn(address: string): Voter[] {
+    return primariesIn(this.lastKnown).map((voter) => async (signal) => {
+      if (voter === address) return true;
+      const cluster = this.clusterFrom([voter], 2 * this.settings.silenceMs);
+      signal.addEventListener('abort', () => cluster.disconnect());
+      await cluster.connect();
+      return primariesIn(cluster.slots).includes(address);
+    });
   }
 
   /** Has the next caller ask the Cluster again. */
@@ -67,6 +81,19 @@ export class ClusterSlots {
 
   close(): void {
     this.cancel?.();
+  }
+
+  /** A client that reads the slots from one of these nodes when it connects. */
+  private clusterFrom(nodes: string[], timeoutMs: number): Cluster {
+    const cluster = this.base.duplicate(nodes.map(splitAddress), {
+      redisOptions: { ...this.base.options.redisOptions, ...this.login },
+      lazyConnect: true,
+      enableReadyCheck: false,
+      shardedSubscribers: false,
+      clusterRetryStrategy: null,
+      slotsRefreshTimeout: timeoutMs,
+    });
+    return cluster.on('error', () => undefined);
   }
 
   private async discover(): Promise<string[][]> {
@@ -82,14 +109,7 @@ export class ClusterSlots {
     this.askedAtMonoMs = clock.now();
     const knownNodes = [...new Set([...new Set(this.lastKnown)].flat())].filter(Boolean);
     // Given no nodes, ioredis starts from the application's. Either list may be out of date, so they take turns.
-    const cluster = this.base.duplicate(this.misses % 2 === 0 ? knownNodes.map(splitAddress) : [], {
-      redisOptions: { ...this.base.options.redisOptions, ...this.login },
-      lazyConnect: true,
-      enableReadyCheck: false,
-      shardedSubscribers: false,
-      clusterRetryStrategy: null,
-      slotsRefreshTimeout: discoveryMs(this.misses, silenceMs),
-    });
+    const cluster = this.clusterFrom(this.misses % 2 === 0 ? knownNodes : [], discoveryMs(this.misses, silenceMs));
     const socketErrors = new SocketErrors();
     socketErrors.followCluster(cluster);
     cluster.once(
@@ -97,7 +117,6 @@ export class ClusterSlots {
       ({ options: { username, password, tls } }: Redis) => (this.login ??= { username, password, tls }),
     );
     let nodeError: Error | undefined;
-    cluster.on('error', () => undefined);
     cluster.on('node error', (error: Error) => (nodeError = error));
     this.cancel = () => cluster.disconnect();
     try {

@@ -27,6 +27,8 @@ export interface KeyHost {
   checkSoon(claims: KeyClaims): void;
   sendSoon(operation: Operation): void;
   granted(tracked: RedisClaim, token: string): void;
+  /** Redis has renewed the claim. */
+  renewed(tracked: RedisClaim, sentAtMonoMs: number): void;
   /** Whether this process has made the claim and not yet released it. */
   hasClaim(id: string): boolean;
 }
@@ -124,7 +126,7 @@ export class KeyClaims {
       if (count !== sent.length || sum !== knownSum || grants !== knownGrants) return this.check('audit');
       this.waiting(sent, nextChangeMs);
     }
-    for (const tracked of sent) tracked.confirm(sentAtMonoMs);
+    for (const tracked of sent) this.host.renewed(tracked, sentAtMonoMs);
   }
 
   private audited(known: Map<RedisClaim, string | undefined>, reply: string[], sentAtMonoMs: number): void {
@@ -136,7 +138,7 @@ export class KeyClaims {
       // After a fail-over, a claim that was granted may be waiting again.
       if (token === undefined || (knownToken ?? token) !== token) tracked.drop(GONE);
       else if (token !== '0') this.host.granted(tracked, token);
-      tracked.confirm(sentAtMonoMs);
+      this.host.renewed(tracked, sentAtMonoMs);
     }
     // What is left came back with a fail-over, or arrived late over an old link. Our renewals would keep it alive.
     for (const id of stored.keys()) {

@@ -1,10 +1,12 @@
 import { inspect } from 'node:util';
-import type { Redis } from 'ioredis';
+import type { Redis, RedisOptions } from 'ioredis';
 import { clockOf } from '../../store/clock.js';
 import type { StoreContext } from '../../store/contract.js';
 import { ClusterSlots, slotOf } from './cluster-slots.js';
 import { discoveryMs } from './connection.js';
 import { closedError } from './errors.js';
+import { CUT_OFF, type Voter } from './primary-check.js';
+import { sentinelVoters } from './sentinel-voters.js';
 import { type LinkSettings, ServerLink } from './server-link.js';
 import { type BaseClient, isCluster } from './source.js';
 
@@ -17,6 +19,8 @@ export class Router {
   private readonly links = new Map<string, ServerLink>();
   private readonly cluster: ClusterSlots | undefined;
   private sentinelMisses = 0;
+  /** In the order in which the next link asks them. */
+  private sentinels: RedisOptions['sentinels'];
   private closed = false;
 
   constructor(
@@ -28,6 +32,7 @@ export class Router {
     const silenceMs = Math.max(context.renewEveryMs, 500);
     this.settings = { ...options, context, silenceMs, clock: clockOf(context), isCluster: isCluster(base) };
     this.cluster = isCluster(base) ? new ClusterSlots(base, this.settings) : undefined;
+    this.sentinels = isCluster(base) ? undefined : base.options.sentinels;
   }
 
   /** A ready link to the primary that serves `key`. */
@@ -83,10 +88,18 @@ export class Router {
     const noSentinel = known?.failure?.message.startsWith('All sentinels are unreachable');
     this.sentinelMisses = noSentinel ? this.sentinelMisses + 1 : 0;
     const sentinelCommandTimeout = discoveryMs(this.sentinelMisses, this.settings.silenceMs);
+    // The first sentinel may be cut off together with the old primary.
+    if (known?.failure?.message === CUT_OFF)
+      this.sentinels &&= [...this.sentinels.slice(1), ...this.sentinels.slice(0, 1)];
+    const { sentinels, settings } = this;
+    const votersOn = (link: ServerLink): Voter[] =>
+      cluster?.votersOn(address) ?? sentinelVoters(base as Redis, link.commands.address, settings);
     const link = new ServerLink(
       (options) =>
-        cluster?.clientOf(address, options) ?? (base as Redis).duplicate({ ...options, sentinelCommandTimeout }),
-      this.settings,
+        cluster?.clientOf(address, options) ??
+        (base as Redis).duplicate({ ...options, ...(sentinels && { sentinels }), sentinelCommandTimeout }),
+      settings,
+      cluster || sentinels ? votersOn : undefined,
     );
     link.onFailure.add(() => cluster?.forget());
     this.links.set(address, link);

@@ -5,6 +5,7 @@ import { timeLimit } from '../../store/clock.js';
 import type { StoreContext } from '../../store/contract.js';
 import { type ConnectionSettings, RedisConnection, SINGLE_USE } from './connection.js';
 import { isCrossSlot } from './errors.js';
+import { CUT_OFF, PrimaryCheck, type Voter } from './primary-check.js';
 import type { Reply } from './protocol.js';
 import { Replication, type ReplicaPolicy } from './replication.js';
 import { scriptFor, type Script } from './script.js';
@@ -28,6 +29,8 @@ export class ServerLink {
   readonly ready: Promise<ServerLink>;
   readonly onFailure = new Set<(cause: Error) => void>();
   readonly replication = new Replication(this);
+  /** Only where sentinels or a Cluster can replace the server. */
+  readonly primaryCheck: PrimaryCheck | undefined;
   readonly commands: RedisConnection;
   readonly subscriber: RedisConnection | undefined;
   facts: ServerFacts = { identity: '', named: false, hasReplica: false, evictsExpiringKeys: true };
@@ -43,7 +46,9 @@ export class ServerLink {
   constructor(
     private readonly makeClient: (options: RedisOptions) => Redis,
     readonly settings: LinkSettings,
+    votersOn?: (link: ServerLink) => Voter[],
   ) {
+    this.primaryCheck = votersOn && new PrimaryCheck(this, () => votersOn(this));
     // A deposed primary goes on taking writes for a while, so we must hear of a fail-over from the sentinels.
     this.commands = this.addConnection({ failoverDetector: true });
     this.subscriber = settings.news && this.addConnection();
@@ -115,8 +120,16 @@ export class ServerLink {
     ]);
     this.probedAtMonoMs = clock.now();
     await this.learn(facts);
+    await this.checkLonePrimary();
     if (this.failure) throw this.failure;
     return this;
+  }
+
+  /** A sentinel that was cut off with the primary still names it. A Cluster primary that is cut off stops by itself. */
+  private async checkLonePrimary(): Promise<void> {
+    const { primaryCheck, replication, settings } = this;
+    if (!primaryCheck || settings.isCluster || settings.replicas.acks === 0 || replication.needed) return;
+    if ((await primaryCheck.vote()) === undefined) throw new Error(CUT_OFF);
   }
 
   /** Notices a new replica or policy, a promotion under an open connection, and a subscription that has gone silent. */

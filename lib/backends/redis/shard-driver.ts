@@ -255,6 +255,13 @@ export class ShardDriver implements StoreDriver<Reply, ClaimData>, KeyHost {
     if (this.link) this.grants.add(tracked, token, this.link.replication);
   }
 
+  renewed(tracked: RedisClaim, sentAtMonoMs: number): void {
+    const check = this.link?.replication.needed && this.link.primaryCheck;
+    // A waiter's grant will wait for the replica, which proves as much.
+    if (!check || dataOf(tracked).token === undefined) return tracked.confirm(sentAtMonoMs);
+    void check.confirm(this.metaKey, sentAtMonoMs).then((atMonoMs) => atMonoMs && tracked.confirm(atMonoMs));
+  }
+
   /** Gives whether the server has begun afresh. */
   private learn(news: Result | undefined, sentAtMonoMs: number): boolean {
     const isReborn = this.history.learn(news, sentAtMonoMs);
