@@ -1,3 +1,4 @@
+import { LockBackendError } from '../../common/errors.js';
 import type { Row } from '../../sql-schema/dialects.js';
 import type { ClaimRequest, DriverHost, FailureKind, StoreDriver } from '../../store/client/driver.js';
 import { clockOf } from '../../store/clock.js';
@@ -6,6 +7,7 @@ import type { ClaimInfo, LockState, LockTarget, Owner, StoreContext } from '../.
 import { HotQueues } from './hot-queues.js';
 import { checkRow, LocalQueue, type OwnClaim } from './local-queue.js';
 import { Poll } from './poll.js';
+import { QUIET, QuietPeriod } from './quiet-period.js';
 import type { SqlRecords } from './records.js';
 import { countHolders, queueName, toClaimInfo, toClaimRow, toTarget, type ClaimRow } from './rows.js';
 import { classify, type ScriptRunner } from './script-runner.js';
@@ -23,6 +25,7 @@ interface Reply {
   readonly lookedUp: ReadonlySet<OwnClaim>;
   readonly stored: Select | undefined;
   readonly sweep: Select | undefined;
+  readonly server: Select | undefined;
   readonly poll: Poll;
 }
 
@@ -47,6 +50,7 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
   private readonly unseen = new Set<OwnClaim>();
   private readonly hot = new HotQueues();
   private readonly upkeep: Upkeep;
+  private readonly quiet: QuietPeriod;
   private pings = 0;
   private host: DriverHost | undefined;
 
@@ -57,6 +61,7 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
     private readonly context: StoreContext,
   ) {
     this.upkeep = new Upkeep(context.leaseMs);
+    this.quiet = new QuietPeriod(runner.dialect, context.leaseMs);
   }
 
   readonly classify = classify;
@@ -64,6 +69,7 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
   connect(host: DriverHost): Promise<void> {
     this.host = host;
     this.upkeep.connected();
+    this.quiet.connected();
     this.hot.clear();
     return this.runner.connect(host);
   }
@@ -115,15 +121,17 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
     const lookedUp = new Set([...this.unseen, ...enqueues.filter((own) => this.needsLookup(own)), ...renewals]);
     const stored = ifAny(idsOf([...lookedUp]), (ids) => select(sql.selectClaims(ids)));
     const sweep = upkeep.sweepIfDue(sql, sentAtMonoMs);
+    const server = transaction.length + poll.selects.length > 0 ? this.quiet.question() : undefined;
     await this.runner.send({
       transaction,
-      after: [...poll.selects, stored, sweep].filter((step) => step !== undefined),
+      after: [...poll.selects, stored, sweep, server].filter((step) => step !== undefined),
     });
-    return { released, lookedUp, stored, sweep, poll };
+    return { released, lookedUp, stored, sweep, server, poll };
   }
 
-  receive({ released, lookedUp, stored, sweep, poll }: Reply, request: ClaimRequest<Data>): void {
+  receive({ released, lookedUp, stored, sweep, server, poll }: Reply, request: ClaimRequest<Data>): void {
     const nowMonoMs = clockOf(this.context).now();
+    this.quiet.answered(server?.rows[0], nowMonoMs);
     const releasedIds = new Set(released?.rows.map(({ id }) => id));
     for (const own of request.releases) if (!releasedIds.has(own.claim.id)) own.missingAtRelease(EVICTED);
     const storedRows = new Map(stored?.rows.map((row) => [row.id, toClaimRow(row)]));
@@ -144,6 +152,10 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
       }
       if (rows[0]) this.hot.sawHead(queue.target, rows[0].ticket);
       this.upkeep.removeExpired(rows);
+      if (nowMonoMs < this.quiet.endsAtMonoMs) {
+        queue.holdBack(QUIET, this.quiet.endsAtMonoMs);
+        continue;
+      }
       for (const own of queue.observe(rows, nowMonoMs)) {
         if (!enqueued.has(own)) this.upkeep.granted(own.claim.id, nowMonoMs);
       }
@@ -182,6 +194,7 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
   async ping(): Promise<void> {
     this.pings++;
     await this.runner.ask({}).finally(() => this.pings--);
+    if (clockOf(this.context).now() < this.quiet.endsAtMonoMs) throw new LockBackendError(QUIET);
   }
 
   private get sql(): Statements {

@@ -90,6 +90,14 @@ export class LocalQueue {
     if (!this.wasRead) for (const own of this.waiters) own.holdBack('it has not yet told who holds the key');
   }
 
+  /** Grants nothing and tells the waiters why, until a poll at `untilMonoMs`. */
+  holdBack(reason: string, untilMonoMs: number): void {
+    for (const own of this.waiters) own.holdBack(reason);
+    this.wasRead = false;
+    this.pauseMs = 0;
+    this.pollAtMonoMs = untilMonoMs;
+  }
+
   /** Drops, grants and refuses claims by what a poll saw. Gives the claims that it granted. */
   observe(rows: readonly ClaimRow[], nowMonoMs: number): OwnClaim[] {
     if (!this.wasRead) for (const own of this.waiters) own.holdBack(undefined);
