@@ -158,7 +158,7 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
     expect(await inside.nodes.create('/n-', { sequential: true })).toMatch(/^\/n-\d{10}$/);
   });
 
-  it('keeps a lock through a restart, and recovers when the server comes back empty', async (test) => {
+  it('keeps a lock through a restart, and notices when the server comes back empty', async (test) => {
     await using restarting = await startZooKeeper();
     const { start } = await stage(test, restarting.url);
     const { locks, warnings } = await start(restarting.url, { module: { lease: '60s' } });
@@ -173,7 +173,7 @@ describe.skipIf(lacks('zookeeper-server', 'curator')).concurrent('a ZooKeeper wi
     await restarting.restart({ keepData: false });
     await lossOf(held);
     expect(String(held.signal.reason)).toMatch(/session expired/);
-    await locks.withLock('k', () => undefined);
-    expect(warnings.at(-1)).toMatch(/lost its data, and fencing tokens have started again/);
+    await until(() => warnings.some((text) => /lost its data, and fencing tokens have started again/.test(text)));
+    await expect(locks.withLock('k', () => undefined, { wait: 200 })).rejects.toThrow('leases from before');
   });
 });

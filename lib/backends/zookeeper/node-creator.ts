@@ -5,6 +5,7 @@ import { succeeds } from './error.js';
 import { hasUsableSequence, MARKERS, MAX_PREFIX_LENGTH, newNodePrefix, queueOf } from './layout.js';
 import { NO_ROOM, SESSION_FULL } from './node-budget.js';
 import type { OwnNode } from './own-nodes.js';
+import { QUIET } from './quiet-period.js';
 import type { StoreParts, SyncLoop } from './sync-loop.js';
 
 /** A listing that was asked for in the same packet as the nodes, and so shows them. */
@@ -48,7 +49,12 @@ export class NodeCreator {
 
   /** Makes nodes for as many as it can, behind `waiters` others. Without any, gives the parent's children just after. */
   async place(connection: ServerConnection, waiters: number): Promise<string[] | undefined> {
-    const { budget, containers } = this.parts;
+    const { budget, containers, quiet } = this.parts;
+    if (quiet.isOn) {
+      for (const claim of this.untold) claim.holdBack(QUIET);
+      this.untold.clear();
+      return undefined;
+    }
     const batch = this.nextBatch(waiters);
     if (batch.length === 0) return undefined;
     try {

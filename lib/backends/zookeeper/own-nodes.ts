@@ -34,7 +34,6 @@ export class OwnNodes {
   clearing: Promise<void> | undefined;
 
   private readonly owed: OwedReleases<OwnNode>;
-  private latestZxid = 0n;
 
   constructor(
     private readonly session: Session,
@@ -59,7 +58,6 @@ export class OwnNodes {
         node.czxid = czxid;
         node.uncount = this.budget.add(bytes);
         this.session.written(connection, sentAtMonoMs);
-        this.checkRising(czxid);
       },
       (error) => {
         node.creating = undefined;
@@ -78,16 +76,6 @@ export class OwnNodes {
     void this.attempt(node, new Map());
     await attempted;
     return node.removal === 'gone';
-  }
-
-  private checkRising(czxid: bigint): void {
-    if (czxid < this.latestZxid) {
-      this.session.context.warn(
-        'ZooKeeper has lost its data, and fencing tokens have started again from a lower number. Fenced writes ' +
-          'are refused until the tokens that were stored for them are reset.',
-      );
-    }
-    this.latestZxid = czxid;
   }
 
   private retryRemovals(): void {

@@ -74,6 +74,11 @@ export class RequestChannel {
     return this.#wire.bytesRead;
   }
 
+  /** The server's latest transaction id, as of its last reply. */
+  get latestZxid(): bigint {
+    return this.#wire.latestZxid;
+  }
+
   // Getters, so that printing the store shows no credentials.
   protected get wire(): Wire {
     return this.#wire;

@@ -10,6 +10,7 @@ import { MAX_CLAIM_BYTES, NodeBudget, SESSION_FULL } from './node-budget.js';
 import { ping } from './ping.js';
 import { withParents } from './parents.js';
 import { childOf } from './paths.js';
+import { QUIET, QuietPeriod } from './quiet-period.js';
 import { Session } from './session.js';
 import { parseSettings, type Settings, type ZooKeeperBackendOptions } from './settings.js';
 import { toClaimInfo } from './read-queue.js';
@@ -35,6 +36,7 @@ class ZooKeeperSimpleLock extends SimpleLockBackend {
   private readonly session: Session;
   private readonly holders: HolderWatch;
   private readonly budget: NodeBudget;
+  private readonly quiet: QuietPeriod;
   /** Each lock that may have a node, with the way to take it out of the budget. */
   private readonly counted = new WeakMap<SimpleLock, () => void>();
   /** Each held lock, with the way to stop watching its node. */
@@ -48,6 +50,7 @@ class ZooKeeperSimpleLock extends SimpleLockBackend {
     this.session = new Session(settings, context);
     this.holders = new HolderWatch(this.session);
     this.budget = new NodeBudget(this.session, settings.chroot, MAX_CLAIM_BYTES);
+    this.quiet = new QuietPeriod(this.session);
     const renewed = (): void => [...this.held.keys()].forEach((lock) => lock.renewed());
     const loseAll = (reason: string): void => [...this.held.keys()].forEach((lock) => lock.lose(reason));
     this.session.observe({
@@ -135,6 +138,7 @@ class ZooKeeperSimpleLock extends SimpleLockBackend {
   private async createNode(lock: SimpleLock): Promise<bigint | undefined> {
     const connection = await this.session.reach();
     const path = this.pathOf(lock.key);
+    if (this.quiet.isOn) throw new Error(QUIET);
     if (this.budget.isFull) throw new ZooKeeperError('SESSION_FULL', SESSION_FULL);
     const uncount = this.budget.add(this.budget.sizeOf(path));
     this.counted.set(lock, uncount);

@@ -1,3 +1,4 @@
+import { LockBackendError } from '../../common/errors.js';
 import type {
   Claim,
   ClaimInfo,
@@ -19,6 +20,7 @@ import { UserNodeLimits } from './user-node-limits.js';
 import { OwnNodes } from './own-nodes.js';
 import { Containers } from './parents.js';
 import { childOf } from './paths.js';
+import { QUIET, QuietPeriod } from './quiet-period.js';
 import { SemaphoreQueue } from './semaphore-queue.js';
 import { Session } from './session.js';
 import type { Settings } from './settings.js';
@@ -48,6 +50,7 @@ export class ZooKeeperStore implements LockStore {
     const budget = new NodeBudget(session, settings.chroot, MAX_CLAIM_BYTES);
     const holders = new HolderWatch(session);
     const { lock, semaphore } = this.queues;
+    const resumeAll = (): void => [...lock.values(), ...semaphore.values()].forEach(({ queue }) => queue.resume());
     this.session = session;
     this.root = settings.root;
     this.records = new ZooKeeperRecords(session, settings.root);
@@ -58,12 +61,13 @@ export class ZooKeeperStore implements LockStore {
       budget,
       holders,
       nodes: new OwnNodes(session, budget),
+      quiet: new QuietPeriod(session, resumeAll),
       retry: settings.retry,
     };
     session.observe({
       connected: () => {
         this.confirmAll();
-        for (const { queue } of [...lock.values(), ...semaphore.values()]) queue.resume();
+        resumeAll();
       },
       beat: (connection) => {
         this.confirmAll();
@@ -126,8 +130,9 @@ export class ZooKeeperStore implements LockStore {
     return listTargets(await this.session.reachLeader(), this.root, prefix);
   }
 
-  ping(): Promise<void> {
-    return ping(this.session, this.parts.budget, this.root, (connection, path) => connection.createContainer(path));
+  async ping(): Promise<void> {
+    await ping(this.session, this.parts.budget, this.root, (connection, path) => connection.createContainer(path));
+    if (this.parts.quiet.isOn) throw new LockBackendError(QUIET);
   }
 
   async close(): Promise<void> {

@@ -7,6 +7,7 @@ import { isPermanent } from './error.js';
 import type { NodeBudget } from './node-budget.js';
 import type { OwnNodes } from './own-nodes.js';
 import type { Containers } from './parents.js';
+import type { QuietPeriod } from './quiet-period.js';
 import type { Session } from './session.js';
 import type { RetryPolicy } from './settings.js';
 
@@ -17,6 +18,7 @@ export interface StoreParts {
   readonly nodes: OwnNodes;
   readonly containers: Containers;
   readonly holders: HolderWatch;
+  readonly quiet: QuietPeriod;
   readonly retry: RetryPolicy;
 }
 

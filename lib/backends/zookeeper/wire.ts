@@ -37,6 +37,7 @@ export const Opcode = {
 
 const LENGTH_BYTES = 4;
 const OPCODE_OFFSET = 8;
+const ZXID_OFFSET = 8;
 const RESULT_OFFSET = 16;
 const SHORTEST_FRAME_BYTES = 20;
 const STAT_BYTES = 68;
@@ -54,6 +55,8 @@ export class Wire {
   resultCode = 0;
   /** If that reply is to a transaction that failed, the index of the step at fault. */
   failedStep = 0;
+  /** The server's latest transaction id, as of its last reply. */
+  latestZxid = 0n;
 
   private readonly manager: ConnectionManager;
   /** For each unanswered request, whether it is a transaction. */
@@ -183,6 +186,7 @@ export class Wire {
     const xid = frame.readInt32BE(LENGTH_BYTES);
     this.resultCode = frame.readInt32BE(RESULT_OFFSET);
     this.failedStep = 0;
+    if (xid >= 0) this.latestZxid = frame.readBigInt64BE(ZXID_OFFSET);
     // A negative number marks an event or a ping. A failed transaction has a code for each step in its body.
     if (xid >= 0 && this.areTransactions.shift() && this.resultCode === 0) {
       const isStep = (at: number): boolean => frame.readInt32BE(at) === -1 && frame[at + 4] === 0;
