@@ -12,14 +12,18 @@ const slug = (name: string) => name.trim().toLowerCase().replace(/[ -]+/g, '-');
 export const USAGE = `Usage: npm run faults -- [options]
 
   --backend <names>   ${TARGET_NAMES.join(', ')}. Default: all
-  --faults <count>    faults for each back end. Default: one of each kind
-  --duration <time>   how long to go on with each back end, such as 90s or 10m
+  --faults <count>    faults for each run. Default: one of each kind
+  --total <count>     all runs go side by side until they have had this many faults together
+  --duration <time>   how long each run goes on, such as 90s or 10m
+  --runs <count>      runs for each back end, each with its own servers and schedule. Default: 1
+  --mixed <count>     in this many of those, half of the workers are the released version. Default: 0
   --seed <text>       repeats a schedule. Default: a new one
   --only <kinds>      ${FAULTS.map(slug).join(', ')}
   --control <names>   ${CONTROL_NAMES.join(', ')} or none. Default: both, or none with --backend or --only
   --lease <time>      Default: 3s
-  --workers <count>   processes for each back end. Default: 4
-  --parallel <count>  back ends side by side. Default: 4
+  --workers <count>   processes for each run. Default: 4
+  --parallel <count>  runs side by side. Default: 4
+  --report <file>     writes the report there too
   --verbose           prints each step`;
 
 /** Reads a list with commas, in which a hyphen may stand for a space. */
@@ -38,16 +42,37 @@ export function readArguments(args: string[]) {
   const options = { backend: text, faults: text, duration: text, seed: text, only: text, control: text, lease: text };
   const { values } = parseArgs({
     args,
-    options: { ...options, workers: text, parallel: text, verbose: flag, help: flag },
+    options: {
+      ...options,
+      total: text,
+      runs: text,
+      mixed: text,
+      workers: text,
+      parallel: text,
+      report: text,
+      verbose: flag,
+      help: flag,
+    },
   });
-  const { backend, faults, duration, only } = values;
+  const { backend, faults, duration, only, total } = values;
+  const [runs, mixed] = [parseCount('--runs', values.runs ?? 1), parseCount('--mixed', values.mixed ?? 0, 0)];
+  if (mixed > runs) throw new Error(`--mixed is ${mixed}, but each back end has only --runs ${runs}.`);
+  if (total !== undefined && (faults ?? values.parallel) !== undefined) {
+    throw new Error(
+      '--total shares the faults among runs that all go side by side. Leave out --faults and --parallel.',
+    );
+  }
   const control = values.control ?? (backend === undefined && only === undefined ? CONTROL_NAMES.join() : 'none');
   return {
     help: values.help,
     verbose: values.verbose,
     backends: backend === undefined ? TARGET_NAMES : readNames('--backend', backend, TARGET_NAMES),
     controls: readNames('--control', control, [...CONTROL_NAMES, 'none']).filter((name) => name !== 'none'),
-    parallel: parseCount('--parallel', values.parallel ?? 4),
+    runs,
+    mixed,
+    report: values.report,
+    total: total === undefined ? undefined : parseCount('--total', total),
+    parallel: total === undefined ? parseCount('--parallel', values.parallel ?? 4) : Infinity,
     seed: values.seed?.trim() || String(randomInt(1_000_000)),
     faults: faults === undefined ? undefined : parseCount('--faults', faults),
     durationMs: duration === undefined ? undefined : parseDuration('--duration', duration, { minMs: 1000 }),
@@ -57,3 +82,5 @@ export function readArguments(args: string[]) {
     workers: parseCount('--workers', values.workers ?? 4, 3),
   };
 }
+
+export type Settings = ReturnType<typeof readArguments>;

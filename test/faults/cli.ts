@@ -1,85 +1,98 @@
-// `npm run faults`. Progress goes to standard error, and the figures, in Markdown, to standard output.
+// `npm run faults`. Progress goes to standard error, and the report, in Markdown, to standard output.
 // Servers and workers end with this process however it ends, so Ctrl-C needs no handler.
-import { availableParallelism, cpus, totalmem } from 'node:os';
+import { closeSync, openSync, writeFileSync } from 'node:fs';
+import { availableParallelism } from 'node:os';
+import { join } from 'node:path';
 import { inspect } from 'node:util';
-import { demand, ServerPool } from '../support/index.js';
-import { readArguments, USAGE } from './arguments.js';
+import { Throttle } from '../../lib/store/client/throttle.js';
+import { demand, ServerPool, tempDir } from '../support/index.js';
+import { buildReleased } from '../support/released.js';
+import { readArguments, type Settings, USAGE } from './arguments.js';
 import { launch } from './launch.js';
-import { explain, figuresTable, recoveryTable, type Row } from './report.js';
-import { CONTROL_TITLES, type RunOptions } from './run.js';
+import { type Plan, plansOf } from './plans.js';
+import { explain, type Outcome, reportOn } from './report.js';
 import { describeStep, type Step } from './schedule.js';
 import { TARGETS } from './targets/index.js';
 
-type Settings = ReturnType<typeof readArguments>;
-type Plan = { title: string; row?: Row } & Pick<RunOptions, 'backend' | 'control' | 'faults' | 'durationMs'>;
+/** The runs of one command, and what they share. */
+class Campaign {
+  private readonly pool = new ServerPool();
+  private readonly starting = new Throttle(2 * availableParallelism());
+  private readonly starts: Promise<void>[] = [];
+  private faults = 0;
 
-function plansOf({ backends, controls, faults, durationMs }: Settings): Plan[] {
-  const first = backends[0]!;
-  return [
-    ...backends.map((backend) => ({ title: TARGETS[backend].title, backend, faults, durationMs })),
-    // One fault of each kind is enough for a control to fail.
-    ...controls.map((control) => ({
-      title: `Control: ${TARGETS[first].title}, ${CONTROL_TITLES[control]}`,
-      backend: first,
-      control,
-    })),
-  ];
+  constructor(
+    private readonly settings: Settings,
+    private readonly dir: string,
+  ) {}
+
+  async carryOut(plans: Plan[]): Promise<Outcome[]> {
+    if (plans.some(({ isMixed }) => isMixed)) await buildReleased(this.dir);
+    const lanes = new Throttle(this.settings.parallel);
+    const outcomes = await Promise.all(plans.map((plan) => lanes.run(() => this.run(plan))));
+    await this.pool.stop();
+    return outcomes;
+  }
+
+  private async run(plan: Plan): Promise<Outcome> {
+    const { leaseMs, workers, only, verbose, total = Infinity } = this.settings;
+    const { name, control, backend, isMixed } = plan;
+    const enough = join(this.dir, 'enough');
+    const onStep = (step: Step) => {
+      if (verbose || step.number % 10 === 0) console.error(`${name}: ${describeStep(step)}`);
+      if (!control && ++this.faults === total) writeFileSync(enough, '');
+    };
+    const started = await this.turnToStart();
+    const onReady = async () => {
+      started();
+      await Promise.all(this.starts);
+    };
+    try {
+      console.error(`${name}: starting`);
+      const dataUrl = await this.pool.createDatabase(TARGETS[backend].data);
+      const shared = { releasedDir: isMixed ? this.dir : undefined, stopFile: control ? undefined : enough };
+      const result = await launch({ ...plan, ...shared, leaseMs, workers, only, dataUrl }, { onStep, onReady });
+      const [good, bad] = control ? ['failed, as it must', 'DID NOT FAIL AS IT MUST'] : ['passed', 'FAILED'];
+      console.error(`${name}: ${result.asExpected ? good : `${bad}\n${explain(result)}`}`);
+      return { plan, result };
+    } catch (error) {
+      console.error(`${name}: FAILED\n${inspect(error)}`);
+      return { plan };
+    } finally {
+      started();
+    }
+  }
+
+  /** Starting takes all the CPU that it can get. So few runs start at once, and those that have wait for the others. */
+  private turnToStart(): Promise<() => void> {
+    return new Promise((resolve) =>
+      this.starts.push(this.starting.run(() => new Promise((started) => resolve(started)))),
+    );
+  }
 }
 
-async function carryOut(plan: Plan, { seed, leaseMs, workers, only, verbose }: Settings, pool: ServerPool) {
-  const { title, control, backend } = plan;
-  console.error(`${title}: starting`);
-  const dataUrl = await pool.createDatabase(TARGETS[backend].data);
-  const onStep = (step: Step) => {
-    if (verbose || step.number % 10 === 0) console.error(`${title}: ${describeStep(step)}`);
-  };
-  const result = await launch({ ...plan, seed, leaseMs, workers, only, dataUrl }, { onStep });
-  plan.row = { title, result };
-  const [good, bad] = control ? ['failed, as it must', 'DID NOT FAIL AS IT MUST'] : ['passed', 'FAILED'];
-  console.error(`${title}: ${result.asExpected ? good : `${bad}\n${explain(result)}`}`);
-}
-
-function printFigures(plans: Plan[], { seed, leaseMs, workers, parallel }: Settings, minutes: number): void {
-  const runs = plans.flatMap(({ row, control }) => (row && !control ? [row] : []));
-  const controls = plans.flatMap(({ row, control }) => (row && control ? [row] : []));
-  const cpu = [cpus()[0]?.model.replace('unknown', ''), process.arch].filter(Boolean).join(', ');
-  const machine = `${availableParallelism()} cores (${cpu}) and ${Math.round(totalmem() / 2 ** 30)} GiB`;
-  console.log(
-    `\nSeed ${seed}, a lease of ${leaseMs / 1000} s, ${workers} workers for each back end, up to ${parallel} back ends at a time.`,
-  );
-  console.log(
-    `It took ${minutes.toFixed(1)} minutes on ${machine}, with ${process.platform} and Node ${process.versions.node}.`,
-  );
-  console.log(`\n${figuresTable(runs, controls)}`);
-  console.log(`\nRecovery in leases, median / longest:\n\n${recoveryTable(runs, leaseMs)}\n`);
-}
-
-async function main(): Promise<boolean> {
-  const settings = readArguments(process.argv.slice(2));
+async function main(args: string[]): Promise<boolean> {
+  const settings = readArguments(args);
   if (settings.help) {
     console.log(USAGE);
     return true;
   }
   const plans = plansOf(settings);
   demand(...plans.flatMap(({ backend }) => [...TARGETS[backend].needs, TARGETS[backend].data]));
+  // A path that cannot be written must not show only after a long run.
+  if (settings.report) closeSync(openSync(settings.report, 'a'));
   console.error(`Seed: ${settings.seed}`);
-  const pool = new ServerPool();
-  const queue = [...plans];
-  const lane = async () => {
-    for (let plan; (plan = queue.shift());) {
-      const { title } = plan;
-      await carryOut(plan, settings, pool).catch((error) => console.error(`${title}: FAILED\n${inspect(error)}`));
-    }
-  };
-  await Promise.all(Array.from({ length: Math.min(settings.parallel, plans.length) }, lane));
-  await pool.stop();
-  printFigures(plans, settings, performance.now() / 60_000);
-  const passed = plans.every(({ row }) => row?.result.asExpected);
+  using dir = tempDir('campaign');
+  const outcomes = await new Campaign(settings, dir.path).carryOut(plans);
+  const report = reportOn(outcomes, settings, args, performance.now() / 60_000);
+  console.log(`\n${report}`);
+  if (settings.report) writeFileSync(settings.report, report);
+  const passed = outcomes.every(({ result }) => result?.asExpected);
   console.error(`${passed ? 'Passed' : 'FAILED'}. To repeat the schedule, add: --seed ${settings.seed}`);
   return passed;
 }
 
-main().then(
+main(process.argv.slice(2)).then(
   (passed) => (process.exitCode = passed ? 0 : 1),
   (error: Error) => {
     console.error(`${error.message}\nFor the options: npm run faults -- --help`);

@@ -55,7 +55,7 @@ export class Injection {
     const { crew, target } = this.stage;
     const { kind, besides } = this.step;
     const kills = kind === 'kill -9' || kind === 'unseen restart' || besides === 'kill -9';
-    const spare = kills ? await crew.prepare() : undefined;
+    const spare = kills ? await crew.prepare(kind === 'unseen restart' ? this.others[0] : this.victim) : undefined;
     await target.prepare?.(kind);
     try {
       await this.inject(spare);

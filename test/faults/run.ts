@@ -1,4 +1,4 @@
-import { cpSync, mkdtempSync } from 'node:fs';
+import { cpSync, existsSync, mkdtempSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { buildBackend } from '../conformance/backend-spec.js';
@@ -29,6 +29,8 @@ export interface RunOptions {
   /** The run ends at whichever limit comes first. With neither, it has each kind of fault once. */
   faults?: number;
   durationMs?: number;
+  /** It also ends once this file exists. */
+  stopFile?: string;
   /** Leaves the other kinds out. */
   only?: readonly FaultKind[];
   control?: Control;
@@ -54,21 +56,22 @@ export interface RunResult extends Verdict {
   asExpected: boolean;
 }
 
-function kindsFor({ embedded, faults }: RunningTarget, only?: readonly FaultKind[]): FaultKind[] {
+function kindsFor({ embedded, faults }: RunningTarget, { backend, only, releasedDir }: RunOptions): FaultKind[] {
   const kinds = [...PROCESS_FAULTS, ...(embedded ? [] : LINK_FAULTS), ...(Object.keys(faults) as FaultKind[])];
-  return kinds.filter((kind) => only?.includes(kind) ?? true);
+  const leftOut: FaultKind[] = (releasedDir && TARGETS[backend].notForReleased) || [];
+  return kinds.filter((kind) => !leftOut.includes(kind) && (only?.includes(kind) ?? true));
 }
 
 /** Gives the reason if it could not go on. */
 async function play(stage: Stage, options: RunOptions, hooks: RunHooks, steps: Step[]): Promise<string | undefined> {
-  const kinds = kindsFor(stage.target, options.only);
+  const kinds = kindsFor(stage.target, options);
   if (kinds.length === 0) return 'none of these faults applies to this target';
   const { durationMs = Infinity, faults = options.durationMs ? Infinity : kinds.length } = options;
   const endAt = monoMs() + durationMs;
   try {
     await awaitProgress(stage, 0, stage.crew.workers);
     for (const step of schedule(options.seed, kinds, !stage.target.embedded)) {
-      if (steps.length >= faults || monoMs() >= endAt) break;
+      if (steps.length >= faults || monoMs() >= endAt || existsSync(options.stopFile ?? '')) break;
       steps.push(step);
       stage.journal.record({ type: 'log', message: describeStep(step) });
       hooks.onStep(step);

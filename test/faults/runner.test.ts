@@ -4,6 +4,9 @@ import { describe, expect, it } from 'vitest';
 import { tempDir } from '../support/index.js';
 import { readArguments } from './arguments.js';
 import { HistoryReader, Journal } from './history.js';
+import { plansOf } from './plans.js';
+import { reportOn } from './report.js';
+import type { RunResult } from './run.js';
 import { FAULTS, schedule } from './schedule.js';
 
 function steps(seed: string, count: number) {
@@ -59,8 +62,40 @@ describe('the arguments', () => {
     ['--faults', '0'],
     ['--duration', 'soon'],
     ['--lease', '10'],
+    ['--mixed', '2'],
+    ['--total', '0'],
     ['--sed', '1'],
   ])('refuse %s %s', (option, value) => {
     expect(() => readArguments([option, value])).toThrow(option);
+  });
+});
+
+describe('several runs on a back end', () => {
+  const args = ['--backend', 'redis', '--runs', '3', '--mixed', '1', '--total', '90', '--seed', '5'];
+  const settings = readArguments(args);
+  const plans = plansOf(settings);
+
+  it('have a schedule each, and only as many are mixed as was asked', () => {
+    expect(plans.map(({ seed, isMixed }) => [seed, isMixed])).toEqual([
+      ['5.1', false],
+      ['5.2', false],
+      ['5.3', true],
+    ]);
+  });
+
+  it('are summed in the report, which names a run that gave no verdict', () => {
+    const result = {
+      asExpected: true,
+      counts: { faults: 1, holds: 20, losses: 0, acknowledged: 7, lostUpdates: 0, refused: 0, refusedByToken: 0 },
+      blows: [{ type: 'fault', kind: 'stall' }],
+      exercised: { reservations: 3 },
+      ...{ steps: [], recoveries: [], violations: [], excused: [] },
+    } as unknown as RunResult;
+    const outcomes = plans.map((plan) => ({ plan, result: plan.isMixed ? undefined : result }));
+    const report = reportOn(outcomes, settings, args, 1).replace(/ +/g, ' ');
+    expect(report).toContain('| Redis | 2 | 40 | 0 | 14 |');
+    expect(report).toContain('| stall | 2 | 2 |');
+    expect(report).toContain('| reservations | 6 | 6 |');
+    expect(report).toContain('did not go as they must:** Redis, mixed #3.');
   });
 });
