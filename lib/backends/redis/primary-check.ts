@@ -34,7 +34,7 @@ export class PrimaryCheck {
     const { clock, silenceMs } = this.link.settings;
     // A replica that acknowledges a later write has not been promoted.
     const byReplica = this.link.replication.catchUp(metaKey).then((caughtUp) => (caughtUp ? sentAtMonoMs : undefined));
-    if ((await timeLimit(clock, silenceMs / 4, byReplica)) !== undefined) return sentAtMonoMs;
+    if ((await timeLimit(clock, silenceMs / 2, byReplica)) !== undefined) return sentAtMonoMs;
     const byVote = this.vote().then((atMonoMs) => atMonoMs && Math.min(atMonoMs, sentAtMonoMs));
     const atMonoMs = await Promise.race([byReplica.then((at) => at ?? byVote), byVote.then((at) => at ?? byReplica)]);
     if (atMonoMs === undefined) this.link.fail(new Error(CUT_OFF));
