@@ -26,6 +26,9 @@ const PATIENCE_LEASES = 10;
 /** Records that nothing stands in the way of these workers, and waits for them to get on with their work. */
 export async function awaitProgress({ journal, reader, leaseMs }: Stage, step: number, workers: Worker[]) {
   const clear = journal.record({ type: 'clear', step, workers: workers.map(({ name }) => name) });
+  // Each must get some lock, and one is enough for all kinds of lock.
+  for (const [index, worker] of workers.entries())
+    worker.order({ hurry: index === step % workers.length ? 'all' : [] });
   // Far enough back to include the calls that were already waiting.
   const start = reader.entries.findLastIndex(({ at }) => at < clear.at - 5 * leaseMs) + 1;
   const hasRecovered = () => recoveryOf(clear, callsOf(reader.read(start)), GOALS).ms < Infinity;
@@ -208,6 +211,8 @@ export class Injection {
       this.start = reader.entries.length;
       writeFileSync(gate, '');
       victim.order({ aim: { point: step.point, gate, how } });
+      // So that the fault meets their calls too, and they queue behind the victim.
+      for (const other of this.others) other.order({ hurry: step.point === 'anywhere' ? [] : [POINTS[step.point]] });
       await until(() => reader.read(this.start).some(({ type }) => type === 'aimed'), {
         what: `${victim.name} to be ${step.point}`,
         timeoutMs: PATIENCE_LEASES * leaseMs,

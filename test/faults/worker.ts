@@ -6,12 +6,13 @@ import type { Locker } from '../../lib/core/locker.js';
 import { buildBackend } from '../conformance/backend-spec.js';
 import { openDataSource } from '../conformance/drivers/typeorm.js';
 import { takeAim } from './work/holder.js';
-import { job, journal, stopWorking } from './work/process.js';
+import { hurry } from './work/pace.js';
+import { job, journal, leases, stopWorking } from './work/process.js';
 import type { Aim } from './work/types.js';
 
 export type { Aim, Job } from './work/types.js';
 
-export type Order = 'start' | 'rest' | 'exit' | { aim: Aim } | { clockOffsetMs: number };
+export type Order = 'start' | 'rest' | 'exit' | { hurry: string[] | 'all' } | { aim: Aim } | { clockOffsetMs: number };
 
 /** What a process does with its version of the library. */
 export interface Application<Locks extends Locker> {
@@ -29,9 +30,13 @@ globalThis.Date = new Proxy(Date, {
 });
 
 function obey(order: Order): void {
-  if (order === 'rest') stopWorking();
+  if (order === 'rest') {
+    stopWorking();
+    hurry('all');
+  }
   if (typeof order === 'string') return;
   if ('clockOffsetMs' in order) clockOffsetMs = order.clockOffsetMs;
+  else if ('hurry' in order) hurry(order.hurry, leases(0.06));
   else takeAim(order.aim);
 }
 

@@ -18,7 +18,7 @@ void serve({
     hookDataSource(data);
     await using kysely = openKysely(job.dataUrl);
     const typeorm = typeormLayer(data);
-    const ways: [Layer, (keys: string[], change: Change) => Promise<void>][] = [
+    const ways: [Layer, (keys: string[], change: Change) => Promise<boolean>][] = [
       [typeorm, (keys, change) => update(locks, keys, 'updates through TypeORM', typeorm, change)],
       [kysely, (keys, change) => update(locks, keys, 'updates through Kysely', kysely, change)],
       [typeorm, (keys, change) => updateInOwnTransaction(locks, keys, data, change)],

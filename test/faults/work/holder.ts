@@ -4,8 +4,9 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Lock, LockMode } from 'nestjs-distributed-lock';
 import type { Locker } from '../../../lib/core/locker.js';
 import { monoMs } from '../history.js';
-import { PERMITS, type Point } from '../workload.js';
+import { PERMITS, type Point, POINTS } from '../workload.js';
 import type { WorkKind } from '../work-kinds.js';
+import { hurry } from './pace.js';
 import { failureOf, job, journal, nextCall, someWait } from './process.js';
 import type { Aim } from './types.js';
 
@@ -42,7 +43,10 @@ function block(gate: string): void {
 }
 
 export function takeAim(given: Aim): void {
-  if (given.point !== 'anywhere') return void (aim = given);
+  if (given.point !== 'anywhere') {
+    aim = given;
+    return hurry([POINTS[given.point]]);
+  }
   journal.record({ type: 'aimed', worker: job.name, point: 'anywhere' });
   block(given.gate);
 }
@@ -76,12 +80,12 @@ export function ask(request: Request): string {
   return call;
 }
 
-/** One call. `run` takes the lock through `withLock`, and may do more around that. */
+/** Makes one call, and tells whether it succeeded. `run` takes the lock through `withLock`, and may do more around that. */
 export async function take(
   locks: Locker,
   request: Request,
   run: (withLock: WithLock, call: string) => Promise<void>,
-): Promise<void> {
+): Promise<boolean> {
   const { keys, mode } = request;
   const call = ask(request);
   const withLock: WithLock = async (work) => {
@@ -93,7 +97,9 @@ export async function take(
   try {
     await run(withLock, call);
     journal.record({ type: 'ended', call });
+    return true;
   } catch (error) {
     journal.record({ type: 'ended', call, ...failureOf(error) });
+    return false;
   }
 }

@@ -4,18 +4,14 @@ import type { Locker } from '../../../lib/core/locker.js';
 import { COUNTERS, type Point } from '../workload.js';
 import type { WorkKind } from '../work-kinds.js';
 import { dwell, take } from './holder.js';
-import { isWorking, leases, nextCall, pause, random, together, toldToRest } from './process.js';
+import { repeat } from './pace.js';
+import { nextCall, random, together, toldToRest } from './process.js';
 
-/** Paced, so that many workers fit on a small machine. */
-async function repeat(step: () => Promise<unknown>, pauseLeases = 0.1): Promise<void> {
-  while (isWorking()) {
-    await step();
-    await pause(leases(random.between(pauseLeases, 2 * pauseLeases)));
-  }
-}
+/** Starts calls together, so that they may share a claim. */
+const all = async (callers: number, call: () => Promise<boolean>) => (await together(callers, call)).every(Boolean);
 
 /** Updates the counters through `count`, and takes each other kind of lock, until the process is told to rest. */
-export function useLocks(locks: Locker, count: (keys: string[]) => Promise<void>): Promise<unknown> {
+export function useLocks(locks: Locker, count: (keys: string[]) => Promise<boolean>): Promise<unknown> {
   const stay = (keys: string[], mode: LockMode, point: Point, mostMs: number, kind?: WorkKind) =>
     take(locks, { keys, mode, kind }, (withLock) => withLock((hold) => dwell(hold, point, random.between(20, mostMs))));
   const read = (kind?: WorkKind) => stay(['catalog'], 'read', 'under the read lock', 120, kind);
@@ -24,17 +20,17 @@ export function useLocks(locks: Locker, count: (keys: string[]) => Promise<void>
   const write = () =>
     stay(random.pick([['catalog'], ['catalog', `page:${nextCall()}`]]), 'write', 'under the write lock', 50);
 
-  // Calls that start together may share a claim.
-  const exclusive = (call: () => Promise<void>) => repeat(() => together(random.pick([1, 1, 1, 2]), call));
-  const shared = async (call: typeof read, kind: WorkKind) => {
-    const some = (callers: number) => together(callers, () => call(callers > 1 ? kind : undefined));
-    await Promise.all([repeat(() => some(random.pick([1, 1, 1, 1, 2, 4])), 0.13), toldToRest.then(() => some(2))]);
+  const exclusive = (key: string, call: () => Promise<boolean>) =>
+    repeat(key, () => all(random.pick([1, 1, 1, 2]), call));
+  const shared = async (key: string, call: typeof read, kind: WorkKind) => {
+    const some = (callers: number) => all(callers, () => call(callers > 1 ? kind : undefined));
+    await Promise.all([repeat(key, () => some(random.pick([1, 1, 1, 1, 2, 4]))), toldToRest.then(() => some(2))]);
   };
   return Promise.all([
-    exclusive(() => count([COUNTERS[0]])),
-    exclusive(() => count(random.pick([[COUNTERS[1]], [COUNTERS[1]], [...COUNTERS]]))),
-    exclusive(write),
-    shared(read, 'read locks, several at once'),
-    shared(borrow, 'permits, several at once'),
+    exclusive(COUNTERS[0], () => count([COUNTERS[0]])),
+    exclusive(COUNTERS[1], () => count(random.pick([[COUNTERS[1]], [COUNTERS[1]], [...COUNTERS]]))),
+    exclusive('catalog', write),
+    shared('catalog', read, 'read locks, several at once'),
+    shared('pool', borrow, 'permits, several at once'),
   ]);
 }

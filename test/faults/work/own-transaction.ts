@@ -9,7 +9,7 @@ import { type Change, prepare, recordOutcome, typeormLayer } from './updates.js'
 /** Opens a transaction, and then takes the keys. It goes on for a while after the locked call has returned. */
 export async function updateInOwnTransaction(locks: Locker, keys: string[], data: DataSource, change: Change) {
   const kind = "updates in the caller's transaction";
-  await take(locks, { keys, mode: 'exclusive', kind }, async (withLock, call) => {
+  return await take(locks, { keys, mode: 'exclusive', kind }, async (withLock, call) => {
     let before = 0;
     const isCommitted = await recordOutcome(call, () =>
       data.transaction('READ COMMITTED', async (manager) => {

@@ -20,7 +20,7 @@ export const isWorking = () => !resting.signal.aborted;
 export const stopWorking = () => resting.abort();
 export const leases = (count: number) => Math.round(count * job.leaseMs);
 export const chance = (share: number) => random.between(0, 1) < share;
-export const together = (length: number, call: () => Promise<unknown>) => Promise.all(Array.from({ length }, call));
+export const together = <T>(length: number, call: () => Promise<T>) => Promise.all(Array.from({ length }, call));
 
 /** Resolves when the process is told to rest. */
 export const toldToRest = new Promise((resolve) => resting.signal.addEventListener('abort', resolve));

@@ -62,7 +62,7 @@ export async function recordOutcome(call: string, transaction: () => Promise<voi
 
 /** Takes the keys, and then opens a transaction. */
 export async function update(locks: Locker, keys: string[], kind: WorkKind, layer: Layer, change = increment) {
-  await take(locks, { keys, mode: 'exclusive', kind }, (withLock) =>
+  return await take(locks, { keys, mode: 'exclusive', kind }, (withLock) =>
     withLock(async (hold) => {
       await prepare(hold);
       await recordOutcome(hold.call, () => layer.transaction((sql) => change(sql, hold)));
