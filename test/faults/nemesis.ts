@@ -162,13 +162,17 @@ export class Injection {
   private async slowDown(): Promise<void> {
     const downMs = this.step.leases * this.stage.leaseMs;
     await this.strike('linger');
-    await Promise.all([this.hitStore('slow store', downMs), sleep(downMs / 2).then(() => this.letGo())]);
+    const slowness = this.hitStore('slow store', downMs);
+    for (const worker of this.stage.crew.workers) worker.order({ hurry: 'all' });
+    await Promise.all([slowness, sleep(downMs / 2).then(() => this.letGo())]);
   }
 
   /** The victim is on the old primary's side, and stays for as long as it believes in its lock. */
   private async cutPrimaryOff(): Promise<void> {
     await this.strike('linger');
     await this.hitStore('cut-off primary', 0);
+    // It must not be granted anything there either.
+    this.victim.order({ hurry: 'all' });
     await this.othersGoOn();
     await this.stage.target.mend?.();
   }

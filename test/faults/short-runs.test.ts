@@ -1,5 +1,5 @@
 import { describe, expect, it } from 'vitest';
-import { freshDatabase, lacks } from '../support/index.js';
+import { freshDatabase, lacks, releasedDir } from '../support/index.js';
 import { entriesOf } from './history.js';
 import { launch } from './launch.js';
 import { explain } from './report.js';
@@ -12,27 +12,31 @@ const TIMEOUT_MS = 300_000;
 /** A share of the faults for each back end, since all of them would take minutes. `npm run faults` has the rest. */
 const SHARES: Record<RunOptions['backend'], FaultKind[]> = {
   redis: ['kill -9', 'silent link', 'lost replies', 'clock jump', 'restart', 'unseen restart'],
-  sentinel: ['cut link', 'eviction', 'fail-over', 'planned fail-over', 'replica down'],
+  sentinel: ['cut-off primary', 'eviction', 'fail-over', 'planned fail-over', 'replica down'],
   cluster: ['stall', 'lost replies', 'fail-over', 'planned fail-over', 'restart'],
-  zookeeper: ['kill -9', 'cut link', 'lost replies', 'clock jump', 'eviction', 'restart'],
-  ensemble: ['silent link', 'fail-over', 'replica down'],
-  postgres: ['kill -9', 'silent link', 'lost replies', 'clock jump', 'eviction', 'restart'],
+  zookeeper: ['kill -9', 'cut link', 'lost replies', 'slow store', 'eviction', 'restart'],
+  ensemble: ['silent link', 'fail-over', 'replica down', 'data loss'],
+  postgres: ['kill -9', 'silent link', 'lost replies', 'fail-over', 'eviction', 'data loss'],
   mariadb: ['stall', 'cut link', 'lost replies', 'eviction', 'restart', 'store freeze'],
   sqlite: ['kill -9', 'freeze', 'stall', 'clock jump', 'eviction', 'store freeze'],
 };
 
+/** Every second worker of these runs is the released version. */
+const MIXED: RunOptions['backend'][] = ['redis', 'zookeeper', 'mariadb'];
+
 /** All runs start their processes before any begins to work, since that takes the machine's whole attention. */
 const starting = new Set<Promise<void>>();
 
-async function run(backend: RunOptions['backend'], options: Partial<RunOptions> = {}) {
+async function run(backend: RunOptions['backend'], options: Partial<RunOptions>, isMixed = false) {
   let started!: () => void;
   starting.add(new Promise((resolve) => (started = resolve)));
   const onReady = async () => {
     started();
     await Promise.all(starting);
   };
-  return await freshDatabase(TARGETS[backend].data)
-    .then((dataUrl) => launch({ backend, dataUrl, seed: '1', leaseMs: 4000, workers: 3, ...options }, { onReady }))
+  const common = { backend, seed: '1', leaseMs: 4000, workers: 3, ...options };
+  return await Promise.all([freshDatabase(TARGETS[backend].data), isMixed ? releasedDir() : undefined])
+    .then(([dataUrl, released]) => launch({ ...common, dataUrl, releasedDir: released }, { onReady }))
     .finally(started);
 }
 
@@ -43,7 +47,7 @@ describe.concurrent('a seeded run', () => {
       `breaks no promise on ${target.title}`,
       { timeout: TIMEOUT_MS },
       async () => {
-        const result = await run(backend, { only: ['freeze before a write', ...SHARES[backend]] });
+        const result = await run(backend, { only: ['freeze before a write', ...SHARES[backend]] }, MIXED.includes(backend));
         expect(explain(result)).toBe('');
         // The faults did strike holders, or the run would prove nothing.
         expect(result.counts.faults).toBe(SHARES[backend].length + 1);
