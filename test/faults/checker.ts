@@ -3,8 +3,8 @@ import { checkOverlap, checkPermits, checkTokens } from './checks/exclusion.js';
 import { excusesFor } from './checks/excuses.js';
 import { checkExercise } from './checks/exercise.js';
 import { checkProgress, type Goal, type Recovery } from './checks/progress.js';
-import { usesOf } from './checks/recipe-rules.js';
-import { checkRecipes } from './checks/recipes.js';
+import { checkRecipes } from './checks/recipes/check.js';
+import { usesOf } from './checks/recipes/uses.js';
 import { checkUpdates, lostUpdates } from './checks/updates.js';
 import { entriesOf, type Entry } from './history.js';
 

@@ -23,7 +23,7 @@ export interface Counter {
 }
 
 export type RecipeName =
-  'once' | 'tick' | 'rate-limit' | 'reservation' | 'resume' | 'latch count' | 'latch wait' | 'barrier';
+  'once' | 'tick' | 'rate-limit' | 'reservation' | 'reservation resume' | 'latch count' | 'latch wait' | 'barrier';
 
 export type RecipeFact =
   | {
@@ -43,7 +43,7 @@ export type RecipeFact =
     }
   /**
    * A recipe's work started, at some moment after `before`, or a resumed reservation is about to be released. `value` is
-   * a reservation's token, or the time of a rate limit's grant on the store's clock if that is known.
+   * a reservation's token.
    */
   | { type: 'worked'; call: string; before?: number; value?: number | string }
   /** `value` is the result of `once`, until when a reservation certainly stands, or the token that was resumed. */

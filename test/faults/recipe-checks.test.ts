@@ -95,8 +95,8 @@ describe('the check of rate limits', () => {
 describe('the check of reservations', () => {
   const first = use('reservation', 'a.1', 10, 20, { worked: 15, token: '7', value: '110', lastsMs: 100 });
   const next = (at: number, token = '8') => use('reservation', 'b.1', at, at + 2, { worked: at + 1, token });
-  const resume = (at: number, value?: string) => use('resume', 'c.1', at, at + 2, { of: 'a.1', value });
-  const release = use('resume', 'd.1', 40, 50, { of: 'a.1', worked: 45, value: '7' });
+  const resume = (at: number, value?: string) => use('reservation resume', 'c.1', at, at + 2, { of: 'a.1', value });
+  const release = use('reservation resume', 'd.1', 40, 50, { of: 'a.1', worked: 45, value: '7' });
 
   it('passes one after the other, by expiry or by a release in another process', () => {
     expect(failed(first, resume(30, '7'), next(110))).toEqual([]);

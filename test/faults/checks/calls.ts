@@ -1,6 +1,6 @@
 import type { LockMode } from 'nestjs-distributed-lock';
 import type { Entry, EntryOf } from '../history.js';
-import type { RuleName } from './recipe-rules.js';
+import type { RuleName } from './recipes/rules.js';
 
 export type CheckName =
   'updates' | 'overlap' | 'permits' | 'tokens' | 'progress' | 'leftovers' | 'errors' | 'exercise' | RuleName;

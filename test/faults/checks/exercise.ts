@@ -1,7 +1,7 @@
-import { entriesOf, type Entry, type RecipeName } from '../history.js';
+import { entriesOf, type Entry } from '../history.js';
 import type { WorkKind } from '../work-kinds.js';
 import type { Call, Finding } from './calls.js';
-import { succeeded, type Use } from './recipe-rules.js';
+import { succeeded, type Use } from './recipes/uses.js';
 
 /** A run of this many faults is long enough for each kind of work to succeed among them, and not only after them. */
 const LONG_RUN_FAULTS = 20;
@@ -9,11 +9,11 @@ const LONG_RUN_FAULTS = 20;
 const ran = (use: Use) => use.worked !== undefined;
 
 /** What a call of a recipe counts as, and when it has done what it is for. */
-const RECIPES: Partial<Record<RecipeName, [WorkKind, (use: Use) => boolean]>> = {
+const RECIPES: Record<string, [WorkKind, (use: Use) => boolean]> = {
   once: ['results of once', succeeded],
   'rate-limit': ['grants of a rate limit', ran],
   reservation: ['reservations', ran],
-  resume: ['tickets resumed elsewhere', ({ returned }) => returned?.value !== undefined],
+  'reservation resume': ['tickets resumed elsewhere', ({ returned }) => returned?.value !== undefined],
   'latch wait': ['latches passed', succeeded],
   barrier: ['barriers passed', succeeded],
   tick: ['ticks run', ran],

@@ -36,7 +36,7 @@ async function resume(locks: RecipeLocker, key: string): Promise<void> {
   if (!existsSync(fileOf(key))) return;
   const { of, ticket } = JSON.parse(readFileSync(fileOf(key), 'utf8'));
   if (of.startsWith(`${job.name}.`)) return;
-  await use({ recipe: 'resume', key, of }, async (call) => {
+  await use({ recipe: 'reservation resume', key, of }, async (call) => {
     const seat = await locks.resume(ticket, { wait: someWait() });
     if (seat && chance(0.2)) {
       journal.record({ type: 'worked', call });

@@ -1,6 +1,7 @@
-import { entriesOf, type Entry } from '../history.js';
-import type { Finding } from './calls.js';
-import { breachesOf, endOf, type Kept, succeeded, type Use } from './recipe-rules.js';
+import { entriesOf, type Entry } from '../../history.js';
+import type { Finding } from '../calls.js';
+import { breachesOf } from './rules.js';
+import { endOf, type Kept, succeeded, type Use } from './uses.js';
 
 const EXPECTED_CODES = ['LOCK_TIMEOUT', 'LOCK_RATE_LIMIT', 'LOCK_BACKEND', 'LOCK_LOST'];
 
