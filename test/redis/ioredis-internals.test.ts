@@ -9,7 +9,7 @@ import { elastiCacheServerless, startMock } from './mock-service.js';
 describe.skipIf(lacks('redis-server')).concurrent.each([
   ['ioredis 5', ioredis5 as unknown as typeof ioredis6],
   ['ioredis 6', ioredis6],
-])('%s', (_name, { Cluster, Redis }) => {
+])('%s', (_name, { Cluster, Command, Redis }) => {
   it('has its socket in `stream`, and ends it through `disconnect`', async () => {
     await using server = await startRedis();
     const client = new Redis(server.url);
@@ -19,6 +19,15 @@ describe.skipIf(lacks('redis-server')).concurrent.each([
     expect([client.stream.bytesRead - bytesRead, remotePort]).toEqual(['+PONG\r\n'.length, server.port]);
     client.disconnect();
     await once(client.stream, 'close');
+  });
+
+  it('sends a `Command` with the `args` that it was given after it was made', async () => {
+    await using server = await startRedis();
+    const client = new Redis(server.url);
+    const command = new Command('echo', [], { replyEncoding: 'utf8' });
+    command.args = ['Zoë'];
+    expect(await client.sendCommand(command)).toBe('Zoë');
+    client.disconnect();
   });
 
   it('has the selected database in `condition`', async () => {

@@ -26,7 +26,7 @@ export async function startRig(library = current) {
     server,
     admin,
     start(url = server.url, lease = LEASE_MS) {
-      const options = { lease, wait: Infinity, shutdownTimeout: 0, longHold: Infinity };
+      const options = { lease, wait: Infinity, shutdownTimeout: 0, longHold: Infinity, batchWindow: 0 };
       const locks = new library.LockService({ backend: library.redisBackend(url), ...options });
       services.push(locks);
       return locks;

@@ -1,4 +1,4 @@
-import type { Redis, RedisOptions } from 'ioredis';
+import { Command, Redis, type RedisOptions } from 'ioredis';
 import { SilenceWatch } from '../../store/client/silence-watch.js';
 import type { Clock } from '../../store/clock.js';
 import { readError } from './errors.js';
@@ -25,6 +25,8 @@ export const SINGLE_USE: RedisOptions = {
   // ioredis would otherwise move a live connection to another server without telling us.
   maintNotifications: 'disabled',
 };
+
+const AS_TEXT = { replyEncoding: 'utf8' } as const;
 
 /**
  * How long one sentinel or Cluster node gets to say where the primary is, after `misses` rounds in which none did. It
@@ -73,6 +75,15 @@ export class RedisConnection {
 
   call<Reply>(command: string, args: (string | Buffer | number)[] = []): Promise<Reply> {
     return this.expect(this.client.call(command, ...args)) as Promise<Reply>;
+  }
+
+  /** As `call`, for the requests that every lock makes. It spares ioredis flattening and converting the arguments. */
+  callWithText<Reply>(name: string, args: string[]): Promise<Reply> {
+    // A client from another copy of ioredis takes only that copy's commands.
+    if (!(this.client instanceof Redis)) return this.call(name, args);
+    const command = new Command(name, [], AS_TEXT);
+    command.args = args;
+    return this.expect(this.client.sendCommand(command) as Promise<unknown>) as Promise<Reply>;
   }
 
   close(): void {

@@ -1,4 +1,4 @@
-import { takeFirst } from '../../store/client/throttle.js';
+import { DueSet } from '../../store/client/collections.js';
 import type { KeyClaims } from './key-claims.js';
 import type { Operation } from './protocol.js';
 
@@ -9,8 +9,8 @@ const MOST_CHECKS = 256;
 /** A shard's operations besides enqueues and releases, from when they are due until their answer. */
 export class OperationQueue {
   /** The keys that need a renewal or an audit. Its text is made as it leaves, so that it covers the latest claims. */
-  readonly checks = new Set<KeyClaims>();
-  readonly others = new Set<Operation>();
+  readonly checks = new DueSet<KeyClaims>();
+  readonly others = new DueSet<Operation>();
   /** For each call in flight, oldest first. */
   private readonly sent: Operation[][] = [];
 
@@ -23,8 +23,8 @@ export class OperationQueue {
     const operations: Operation[] = [];
     this.sent.push(operations);
     if (!hasRoom || !this.hasDue) return operations;
-    operations.push(...takeFirst(this.others, MOST_OPERATIONS));
-    for (const claims of takeFirst(this.checks, MOST_CHECKS)) {
+    operations.push(...this.others.take(MOST_OPERATIONS));
+    for (const claims of this.checks.take(MOST_CHECKS)) {
       const check = claims.takeCheck();
       if (check) operations.push(check);
     }
@@ -38,7 +38,6 @@ export class OperationQueue {
 
   /** The link has failed. The checks stay due. */
   fail(cause: Error): void {
-    for (const operation of [...this.sent.splice(0).flat(), ...takeFirst(this.others, Infinity)])
-      operation.fail?.(cause);
+    for (const operation of [...this.sent.splice(0).flat(), ...this.others.take()]) operation.fail?.(cause);
   }
 }

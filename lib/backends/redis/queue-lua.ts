@@ -34,14 +34,13 @@ local function nextLook()
   local ms = math.min(quiet > 0 and quiet or math.huge, due, now + lease) - now
   -- One waiter that comes back for the next step of a sweep is enough.
   if get('~') and not hasSwept then ms = math.max(ms, 5 * SWEEP_PAUSE_MS) end
-  return format('%.0f', waitsOnlyForQuiet() and -ms or ms)
+  return format('%d', waitsOnlyForQuiet() and -ms or ms)
 end
 
 local function renew(owner)
   -- A sweep reads every owner's lease. It is worth that only if the waiters would otherwise come back before their time.
   if due - now < lease / 4 and not (hasSwept or get('~')) then sweep() end
-  local _, count = leaseOf(owner)
-  if count > 0 then extend(owner, now + lease) end
+  if leaseOf(owner).count > 0 then extend(owner, now + lease) end
   admit()
 end
 
@@ -57,7 +56,7 @@ function operations.e(id, request, tryOnly, label)
     append(id, request .. ' 0 ' .. nowText .. ' ' .. process .. label, now + lease)
     admit(id)
   end
-  local token, _, count = tokenOf(id), leaseOf(ownerOf(id))
+  local token, count = tokenOf(id), leaseOf(ownerOf(id)).count
   if token ~= '0' then return format('%s %d', token, count) end
   local previous = get('<' .. id)
   return format('q%s %d', nextLook(), count) .. (ownerOf(previous) == ownerOf(id) and ' ' .. previous or '')
@@ -74,14 +73,14 @@ end
 
 function operations.r(id)
   renew(ownerOf(id))
-  local _, count, sum, granted = leaseOf(ownerOf(id))
-  return format('%s %d %.0f %d', nextLook(), count, sum, granted)
+  local own = leaseOf(ownerOf(id))
+  return format('%s %d %.0f %d', nextLook(), own.count, own.sum, own.granted)
 end
 
 function operations.a(owner, counters)
   renew(owner)
   local ids, isKnown, reply = {}, {}, { nextLook() }
-  local _, count = leaseOf(owner)
+  local count = leaseOf(owner).count
   for counter in string.gmatch(counters, '%.%w+') do ids[#ids + 1] = owner .. counter end
   fetch(ids)
   for _, id in ipairs(ids) do

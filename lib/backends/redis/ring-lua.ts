@@ -12,7 +12,7 @@
 export const RING_LUA = String.raw`
 local RING, OWNER_LENGTH, MOST_ARGUMENTS = '-', 20, 1000
 local SWEEP_STEPS, SWEEP_PAUSE_MS = 4000, 50
-local key, cache, changed, news, held, heldMode, head, due, last, storedLast, hasSwept
+local key, cache, changed, leases, news, held, heldMode, head, due, last, storedLast, hasSwept
 
 local function get(field)
   if cache[field] == nil then cache[field] = call('HGET', key, field) end
@@ -45,23 +45,26 @@ local function following(id) return get('>' .. id) or RING end
 local function ownerOf(id) return sub(id, 1, OWNER_LENGTH) end
 local function tokenOf(id) return match(get(id), '^%S+ (%d+)') end
 
+-- An owner's field is parsed once, and written by commit if it has changed.
 local function leaseOf(owner)
-  local expiry, count, sum, granted = match(get('@' .. owner) or '0 0 0 0', '(%d+) (%d+) (%d+) (%d+)')
-  return tonumber(expiry), tonumber(count), tonumber(sum), tonumber(granted)
+  if not leases[owner] then
+    local expiry, count, sum, granted = match(get('@' .. owner) or '0 0 0 0', '(%d+) (%d+) (%d+) (%d+)')
+    leases[owner] = { expiry = expiry + 0, count = count + 0, sum = sum + 0, granted = granted + 0, isChanged = false }
+  end
+  return leases[owner]
 end
 
 local function extend(owner, expiry)
-  local before, count, sum, granted = leaseOf(owner)
-  if before == 0 then put('@', (get('@') or '') .. owner) end
-  expiry = math.max(expiry, before)
-  due, last = math.min(due, expiry), math.max(last, expiry)
-  put('@' .. owner, format('%.0f %d %.0f %d', expiry, count, sum, granted))
+  local own = leaseOf(owner)
+  if own.expiry == 0 then put('@', (get('@') or '') .. owner) end
+  if expiry > own.expiry then own.expiry, own.isChanged = expiry, true end
+  due, last = math.min(due, own.expiry), math.max(last, own.expiry)
 end
 
 local function tally(id, claims, grants)
-  local expiry, count, sum, granted = leaseOf(ownerOf(id))
-  sum = sum + claims * tonumber(sub(id, OWNER_LENGTH + 2), 36)
-  put('@' .. ownerOf(id), format('%.0f %d %.0f %d', expiry, count + claims, sum, granted + grants))
+  local own = leaseOf(ownerOf(id))
+  if claims ~= 0 then own.sum = own.sum + claims * tonumber(sub(id, OWNER_LENGTH + 2), 36) end
+  own.count, own.granted, own.isChanged = own.count + claims, own.granted + grants, true
 end
 
 local function append(id, description, expiry)
@@ -129,11 +132,11 @@ local function sweep()
   fetch(fields)
   due, hasSwept = math.huge, true
   for _, field in ipairs(fields) do
-    local expiry, count = leaseOf(sub(field, 2))
-    if expiry <= now then
-      isDead[sub(field, 2)], deadClaims = true, deadClaims + count
-    elseif count > 0 then
-      due = math.min(due, expiry)
+    local own = leaseOf(sub(field, 2))
+    if own.expiry <= now then
+      isDead[sub(field, 2)], deadClaims = true, deadClaims + own.count
+    elseif own.count > 0 then
+      due = math.min(due, own.expiry)
     end
   end
   local id, steps = get('~') and get(get('~')) and get('~') or RING, 0
@@ -148,14 +151,19 @@ local function sweep()
   if deadClaims > 0 then due = now + SWEEP_PAUSE_MS end
   if deadClaims > 0 or get('~') then put('~', deadClaims > 0 and id) end
   for _, field in ipairs(fields) do
-    local _, count = leaseOf(sub(field, 2))
-    if count > 0 then kept[#kept + 1] = sub(field, 2) else put(field, false) end
+    local owner = sub(field, 2)
+    if leaseOf(owner).count > 0 then
+      kept[#kept + 1] = owner
+    else
+      leases[owner] = nil
+      put(field, false)
+    end
   end
   if #kept < #fields then put('@', table.concat(kept)) end
 end
 
 local function open(name, id)
-  key, cache, changed, news, hasSwept = name, {}, {}, {}, false
+  key, cache, changed, leases, news, hasSwept = name, {}, {}, {}, {}, false
   fetch({ '#', '~', '@' .. ownerOf(id), '<' .. RING, '>' .. RING, id, '<' .. id, '>' .. id })
   -- A queue without a Redis expiry can outlive all of its owners.
   if cache['#'] and tonumber(match(cache['#'], ' (%d+)$')) <= now then
@@ -191,6 +199,9 @@ local function commit()
   if following(RING) == RING then
     if index then redis.pcall('ZREM', index, key) end
     return call('DEL', key)
+  end
+  for owner, own in pairs(leases) do
+    if own.isChanged then put('@' .. owner, format('%.0f %d %.0f %d', own.expiry, own.count, own.sum, own.granted)) end
   end
   local header = format('%d %s %s %.0f %.0f', held, heldMode, head, due, last)
   if header ~= cache['#'] then put('#', header) end

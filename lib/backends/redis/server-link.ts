@@ -74,7 +74,7 @@ export class ServerLink {
     const { scriptSent, script } = this;
     this.scriptSent = true;
     const all = [scriptSent ? script.sha : script.source, `${keys.length}`, ...keys, ...args];
-    return this.commands.call(scriptSent ? 'evalsha' : 'eval', all);
+    return this.commands.callWithText(scriptSent ? 'evalsha' : 'eval', all);
   }
 
   /** Whether the script was missing from the cache, which a restart empties. Ask before the first `run`. */

@@ -1,4 +1,5 @@
 import { LockBackendError } from '../../common/errors.js';
+import { BusyMap } from '../../store/client/collections.js';
 import type { ClaimRequest, DriverHost, DriverOptions, StoreDriver } from '../../store/client/driver.js';
 import { Ticker } from '../../store/client/ticker.js';
 import { type Clock, clockOf, timeLimit } from '../../store/clock.js';
@@ -60,7 +61,7 @@ export class ShardDriver implements StoreDriver<Reply, ClaimData>, KeyHost {
   host!: DriverHost<ClaimData>;
   link: ServerLink | undefined;
   private readonly history: ShardHistory;
-  private readonly keys = new Map<string, KeyClaims>();
+  private readonly keys = new BusyMap<string, KeyClaims>();
   private readonly operations = new OperationQueue();
   private readonly sender: ShardSender;
   private readonly grants: Grants;
@@ -121,8 +122,8 @@ export class ShardDriver implements StoreDriver<Reply, ClaimData>, KeyHost {
 
   added(tracked: RedisClaim): void {
     const key = this.layout.queueKey(tracked.claim);
-    let claims = this.keys.get(key);
-    if (!claims) this.keys.set(key, (claims = new KeyClaims(key, this)));
+    let claims = this.keys.current.get(key);
+    if (!claims) this.keys.current.set(key, (claims = new KeyClaims(key, this)));
     claims.all.add(tracked);
     tracked.data = { claims, token: undefined, claimsAtEnqueue: 0, foundFreeAtMonoMs: -Infinity };
   }
@@ -137,7 +138,7 @@ export class ShardDriver implements StoreDriver<Reply, ClaimData>, KeyHost {
   }
 
   renewAll(reconnected: boolean): void {
-    for (const claims of this.keys.values()) {
+    for (const claims of this.keys.current.values()) {
       if (reconnected) claims.resume();
       else claims.check('renewal');
     }
@@ -272,7 +273,7 @@ export class ShardDriver implements StoreDriver<Reply, ClaimData>, KeyHost {
         'None is granted until the leases from before have run out.',
     );
     this.grants.forget();
-    for (const claims of this.keys.values()) claims.check('audit');
+    for (const claims of this.keys.current.values()) claims.check('audit');
     this.store.mayHaveMissedPushes(this);
     return true;
   }

@@ -1,5 +1,5 @@
 import type { ClaimRequest } from '../../store/client/driver.js';
-import { type ClaimData, dataOf } from './key-claims.js';
+import { type ClaimData, dataOf, type RedisClaim } from './key-claims.js';
 import { type Operation, OPERATIONS, type Reply } from './protocol.js';
 import type { ServerLink } from './server-link.js';
 import type { ShardHistory } from './shard-history.js';
@@ -11,6 +11,14 @@ import type { ShardHistory } from './shard-history.js';
 const PLAIN_RELEASE_MS = 5;
 
 type Request = ClaimRequest<ClaimData>;
+
+/** The script has no shortcut for a queue of readers or permits, and trying one costs a tenth more. */
+function isAmongSharers(tracked: RedisClaim): boolean {
+  const { mode } = tracked.claim;
+  return (
+    (mode === 'read' || mode === 'semaphore') && dataOf(tracked).claims.all.size > (tracked.state === 'ended' ? 0 : 1)
+  );
+}
 
 /** Turns a shard's requests into Redis commands. */
 export class ShardSender {
@@ -35,14 +43,15 @@ export class ShardSender {
     // The field is gone if somebody has queued meanwhile. The script also explains a loss or an error.
     const answered = (removed: unknown): Reply | Promise<Reply> =>
       removed === 1 ? removed : this.runScript(link, request, operations);
-    return link.commands.call('hdel', [dataOf(only).claims.key, `=${only.claim.id}`]).then(answered, answered);
+    return link.commands.callWithText('hdel', [dataOf(only).claims.key, `=${only.claim.id}`]).then(answered, answered);
   }
 
   private runScript(link: ServerLink, request: Request, operations: readonly Operation[]): Promise<Reply> {
     const { releases, enqueues, sentAtMonoMs } = request;
-    const hasOnlyClaims = operations.length === 0 && releases.length + enqueues.length > 0;
+    const first = releases[0] ?? enqueues[0];
+    const triesShortcuts = first !== undefined && operations.length === 0 && !isAmongSharers(first);
     const keys = [this.metaKey];
-    const args = [hasOnlyClaims ? this.history.claimsHeader(link, sentAtMonoMs) : this.history.header(link)];
+    const args = [triesShortcuts ? this.history.claimsHeader(link, sentAtMonoMs) : this.history.header(link)];
     for (const tracked of releases) {
       keys.push(dataOf(tracked).claims.key);
       args.push(OPERATIONS.release(tracked.claim.id));

@@ -1,8 +1,8 @@
 import { type Clock, clockOf } from '../clock.js';
 import type { Claim, StoreContext } from '../contract.js';
+import { BusyMap, DueSet } from './collections.js';
 import type { ClaimRequest, StoreDriver } from './driver.js';
 import { OwedReleases } from './owed-releases.js';
-import { takeFirst } from './throttle.js';
 import { type ClaimKeeper, TrackedClaim } from './tracked-claim.js';
 
 const DONE = Promise.resolve();
@@ -11,13 +11,13 @@ const DONE = Promise.resolve();
 export class ClaimTracker<Data> implements ClaimKeeper<Data> {
   readonly leaseMs: number;
   /** By id, oldest first, until their release. */
-  readonly claims = new Map<string, TrackedClaim<Data>>();
+  readonly claims = new BusyMap<string, TrackedClaim<Data>>();
   readonly releases: OwedReleases<TrackedClaim<Data>>;
   /** How many claims it has seen. */
   count = 0;
   private readonly clock: Clock;
-  private readonly dueEnqueues = new Set<TrackedClaim<Data>>();
-  private readonly dueRenewals = new Set<TrackedClaim<Data>>();
+  private readonly dueEnqueues = new DueSet<TrackedClaim<Data>>();
+  private readonly dueRenewals = new DueSet<TrackedClaim<Data>>();
   /** Released claims that a delayed request may yet store, and until when their release is repeated. */
   private readonly doubtful = new Map<TrackedClaim<Data>, number>();
 
@@ -38,19 +38,19 @@ export class ClaimTracker<Data> implements ClaimKeeper<Data> {
 
   /** Whether it has no claim and owes no release. */
   get isIdle(): boolean {
-    return this.claims.size + this.releases.size === 0;
+    return this.claims.current.size + this.releases.size === 0;
   }
 
   add(claim: Claim): void {
     const tracked = new TrackedClaim(claim, this.count++, this);
-    this.claims.set(claim.id, tracked);
+    this.claims.current.set(claim.id, tracked);
     this.driver.added?.(tracked);
     this.refresh(tracked);
   }
 
   /** As `LockStore.release`. */
   release(claim: Claim): Promise<void> {
-    const tracked = this.claims.get(claim.id);
+    const tracked = this.claims.current.get(claim.id);
     if (!tracked) return DONE;
     this.claims.delete(claim.id);
     tracked.end();
@@ -77,8 +77,8 @@ export class ClaimTracker<Data> implements ClaimKeeper<Data> {
   /** Makes every claim due. Gives whether anything is left to renew later. */
   renewAll(reconnected: boolean): boolean {
     // Claims that were in flight must go out again ahead of younger ones.
-    if (reconnected) this.dueEnqueues.clear();
-    for (const tracked of this.claims.values()) {
+    if (reconnected) this.dueEnqueues.take();
+    for (const tracked of this.claims.current.values()) {
       if (tracked.state === 'new' || !this.driver.renewAll) this.refresh(tracked);
     }
     this.driver.renewAll?.(reconnected);
@@ -93,11 +93,11 @@ export class ClaimTracker<Data> implements ClaimKeeper<Data> {
   /** Picks the work of the next request. Releases and renewals go ahead of new claims. */
   take(maxClaims: number, maxEnqueues: number): ClaimRequest<Data> {
     const releases = this.releases.take(maxClaims);
-    const renewals = takeFirst(this.dueRenewals, maxClaims - releases.length);
+    const renewals = this.dueRenewals.take(maxClaims - releases.length);
     const enqueues: TrackedClaim<Data>[] = [];
     const room = Math.min(maxEnqueues, maxClaims - releases.length - renewals.length);
     // One that was granted while it was due again must not be stored anew.
-    for (const each of takeFirst(this.dueEnqueues, room)) (each.state === 'new' ? enqueues : renewals).push(each);
+    for (const each of this.dueEnqueues.take(room)) (each.state === 'new' ? enqueues : renewals).push(each);
     for (const tracked of renewals) markSent(tracked);
     for (const tracked of enqueues) markSent(tracked);
     return { releases, renewals, enqueues, sentAtMonoMs: this.clock.now() };
@@ -127,7 +127,7 @@ export class ClaimTracker<Data> implements ClaimKeeper<Data> {
 
   /** Fails the waiters among the first `count` claims. Later ones get an attempt of their own, which may succeed. */
   failOldest(count: number, cause: Error): void {
-    for (const tracked of this.claims.values()) if (tracked.index < count) tracked.fail(cause);
+    for (const tracked of this.claims.current.values()) if (tracked.index < count) tracked.fail(cause);
   }
 
   private markAnswered(tracked: TrackedClaim<Data>): void {

@@ -25,7 +25,7 @@ export type FailureKind = 'broken' | 'outage' | 'permanent';
 
 /** What a driver may ask of the `DriverStore` above it. */
 export interface DriverHost<Data = unknown> {
-  /** The claims that have not been released, by id and oldest first. */
+  /** The claims that have not been released, by id and oldest first. Read it anew each time, as the map is replaced. */
   readonly claims: ReadonlyMap<string, TrackedClaim<Data>>;
   /**
    * Asks for a request, now or at that time, even if no claim needs one. The next request

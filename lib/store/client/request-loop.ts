@@ -19,7 +19,7 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
   readonly reconnector: Reconnector;
   private readonly clock: Clock;
   private readonly silence: SilenceWatch;
-  private readonly inFlight = new Set<ClaimRequest<Data>>();
+  private readonly inFlight: ClaimRequest<Data>[] = [];
   /** Rises with each attempt to connect, each reply and each failure. */
   private progress = 0;
   /** How many claims there had been when the last request or attempt to connect began. */
@@ -44,13 +44,13 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
     this.silence = new SilenceWatch(
       this.clock,
       options.silenceMs ?? Math.max(context.leaseMs * SILENCE_SHARE, SHORTEST_SILENCE_MS),
-      () => (this.inFlight.size > 0 || this.reconnector.state === 'connecting' ? this.progress : undefined),
+      () => (this.inFlight.length > 0 || this.reconnector.state === 'connecting' ? this.progress : undefined),
       (cause) => this.fail(cause, 'outage'),
     );
   }
 
   get claims(): ReadonlyMap<string, TrackedClaim<Data>> {
-    return this.tracker.claims;
+    return this.tracker.claims.current;
   }
 
   wake(atMonoMs = 0): void {
@@ -121,13 +121,13 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
   }
 
   private get isAlone(): boolean {
-    return this.inFlight.size === 0 && this.wakeAtMonoMs !== 0 && this.claims.size + this.tracker.releases.size === 1;
+    return this.inFlight.length === 0 && this.wakeAtMonoMs !== 0 && this.claims.size + this.tracker.releases.size === 1;
   }
 
   private get canSend(): boolean {
     const { sentAlone } = this.driver;
-    if (sentAlone && this.inFlight.has(sentAlone)) return false;
-    const hasRoom = this.reconnector.isConnected && this.inFlight.size < (this.options.maxInFlight ?? 1);
+    if (sentAlone && this.inFlight.includes(sentAlone)) return false;
+    const hasRoom = this.reconnector.isConnected && this.inFlight.length < (this.options.maxInFlight ?? 1);
     return hasRoom && (this.wakeAtMonoMs === 0 || this.tracker.hasDue);
   }
 
@@ -139,10 +139,10 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
 
   private send(request: ClaimRequest<Data>): void {
     this.cancelWake();
-    this.inFlight.add(request);
+    this.inFlight.push(request);
     this.claimsTried = this.tracker.count;
     this.silence.start();
-    const fail = (error: unknown): void => void (this.inFlight.has(request) && this.fail(toError(error)));
+    const fail = (error: unknown): void => void (this.inFlight.includes(request) && this.fail(toError(error)));
     try {
       const reply = this.driver.send(request);
       if (isThenable(reply)) reply.then((answer) => this.receive(answer, request), fail);
@@ -153,17 +153,20 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
   }
 
   private receive(reply: Reply, request: ClaimRequest<Data>): void {
-    if (!this.inFlight.has(request)) return;
+    if (!this.inFlight.includes(request)) return;
     try {
       this.driver.receive?.(reply, request);
     } catch (error) {
       this.fail(toError(error));
     }
     // The driver may have found a failure in the reply.
-    if (!this.inFlight.delete(request)) return;
+    const place = this.inFlight.indexOf(request);
+    if (place < 0) return;
+    if (place === 0) this.inFlight.shift();
+    else this.inFlight.splice(place, 1);
     this.progress++;
     this.silence.answered();
-    this.onTrial = this.onTrial === undefined ? this.inFlight.size : Math.max(0, this.onTrial - 1);
+    this.onTrial = this.onTrial === undefined ? this.inFlight.length : Math.max(0, this.onTrial - 1);
     if (this.onTrial === 0) this.reconnector.answered();
     this.tracker.answered(request);
     if (this.canSend) this.schedule();
@@ -173,8 +176,7 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
     this.progress++;
     this.silence.stop();
     this.cancelWake();
-    for (const request of this.inFlight) this.tracker.unanswered(request);
-    this.inFlight.clear();
+    for (const request of this.inFlight.splice(0)) this.tracker.unanswered(request);
     this.onTrial = undefined;
   }
 
