@@ -53,7 +53,7 @@ describe.skipIf(lacks('redis-server')).concurrent.each([
     await using server = await startRedis({ args: ['--requirepass', 'secret'] });
     await using mock = await startMock(server, elastiCacheServerless);
     const nodes = [mock.url.replace('//', '//:secret@')];
-    const cluster = new Cluster(nodes, { lazyConnect: true, enableReadyCheck: false });
+    const cluster = new Cluster(nodes, { lazyConnect: true, enableReadyCheck: false, slotsRefreshTimeout: 30_000 });
     const added = once(cluster, '+node');
     let duplicate;
     cluster.once('+node', (node) => (duplicate = vi.spyOn(node, 'duplicate')));
