@@ -21,7 +21,7 @@ export const USAGE = `Usage: npm run faults -- [options]
   --only <kinds>      ${FAULTS.map(slug).join(', ')}
   --control <names>   ${CONTROL_NAMES.join(', ')} or none. Default: both, or none with --backend or --only
   --lease <time>      Default: 3s
-  --workers <count>   processes for each run. Default: 4
+  --workers <count>   processes for each run, and one more if a mixed run needs it. Default: 4
   --parallel <count>  runs side by side. Default: 4
   --report <file>     writes the report there too
   --verbose           prints each step`;

@@ -14,6 +14,8 @@ export type RunMessage = 'ready' | { step: Step } | { result: RunResult };
 export async function launch(options: RunOptions, hooks: Partial<RunHooks> = {}): Promise<RunResult> {
   const child = fork(join(__dirname, 'run-process.ts'), [JSON.stringify(options)], {
     cwd: ROOT,
+    // Linux shares the CPU by session. In their parent's, all runs together would get as much as one of their workers.
+    detached: true,
     execArgv: ['--import', 'tsx'],
     serialization: 'advanced',
     stdio: ['ignore', 'ignore', 'pipe', 'ipc'],

@@ -3,7 +3,7 @@ import { CONTROL_TITLES, type RunOptions } from './run.js';
 import { TARGETS } from './targets/index.js';
 
 /** One run, on servers of its own. */
-export interface Plan extends Pick<RunOptions, 'backend' | 'seed' | 'control' | 'faults' | 'durationMs'> {
+export interface Plan extends Pick<RunOptions, 'backend' | 'seed' | 'workers' | 'control' | 'faults' | 'durationMs'> {
   /** Its row in the report, which it shares with the runs that differ from it only in their seed. */
   title: string;
   /** Its own name. */
@@ -11,21 +11,24 @@ export interface Plan extends Pick<RunOptions, 'backend' | 'seed' | 'control' | 
   isMixed?: boolean;
 }
 
-export function plansOf({ backends, controls, runs, mixed, seed, faults, total, durationMs }: Settings): Plan[] {
+export function plansOf(settings: Settings): Plan[] {
+  const { backends, controls, runs, mixed, seed, workers, faults, total, durationMs } = settings;
   const first = backends[0]!;
   const runsOn = (backend: Plan['backend']) =>
     Array.from({ length: runs }, (_, index): Plan => {
       const isMixed = index >= runs - mixed;
       const title = TARGETS[backend].title + (isMixed ? ', mixed' : '');
       const own = runs === 1 ? { name: title, seed } : { name: `${title} #${index + 1}`, seed: `${seed}.${index + 1}` };
-      return { ...own, title, backend, isMixed, faults: faults ?? total, durationMs };
+      const limits = { faults: faults ?? total, durationMs };
+      // Two halves need an even number.
+      return { ...own, ...limits, title, backend, isMixed, workers: workers + (isMixed ? workers % 2 : 0) };
     });
   return [
     ...backends.flatMap(runsOn),
     // One fault of each kind is enough for a control to fail.
     ...controls.map((control): Plan => {
       const title = `Control: ${TARGETS[first].title}, ${CONTROL_TITLES[control]}`;
-      return { title, name: title, backend: first, seed, control };
+      return { title, name: title, backend: first, seed, workers, control };
     }),
   ];
 }

@@ -87,7 +87,7 @@ function describeMachine(): string {
 
 /** The page on a command's runs, in Markdown. Its totals leave the controls out. */
 export function reportOn(outcomes: Outcome[], settings: Settings, args: string[], minutes: number): string {
-  const { seed, leaseMs, workers, parallel } = settings;
+  const { seed, leaseMs, parallel } = settings;
   const [runs, controls] = [outcomes.filter(({ plan }) => !plan.control), outcomes.filter(({ plan }) => plan.control)];
   const all = runs.length > 1 ? groupsOf(runs, () => '**All**') : [];
   const rowsOf = (some: Outcome[]) => groupsOf(some, ({ title }) => title);
@@ -98,7 +98,7 @@ export function reportOn(outcomes: Outcome[], settings: Settings, args: string[]
   const parts = [
     '# Fault suite report',
     `The output of \`${['npm run faults --', ...args].join(' ')}\`.\n[The fault suite](../faults.md#the-report) explains the tables.`,
-    `Seed ${seed}, a lease of ${leaseMs / 1000} s, ${workers} workers for each run, up to ${Math.min(parallel, outcomes.length)} runs at a time.\n` +
+    `Seed ${seed}, a lease of ${leaseMs / 1000} s, ${[...new Set(runs.map(({ plan }) => plan.workers))].join(' or ')} workers for each run, up to ${Math.min(parallel, outcomes.length)} runs at a time.\n` +
       `It took ${minutes.toFixed(1)} minutes on ${describeMachine()}.`,
     failed.length > 0 ? `**These runs did not go as they must:** ${failed.join('; ')}.` : 'Every run went as it must.',
     figuresTable([...rowsOf(runs), ...all, ...rowsOf(controls)]),

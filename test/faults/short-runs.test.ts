@@ -47,7 +47,11 @@ describe.concurrent('a seeded run', () => {
       `breaks no promise on ${target.title}`,
       { timeout: TIMEOUT_MS },
       async () => {
-        const result = await run(backend, { only: ['freeze before a write', ...SHARES[backend]] }, MIXED.includes(backend));
+        const result = await run(
+          backend,
+          { only: ['freeze before a write', ...SHARES[backend]] },
+          MIXED.includes(backend),
+        );
         expect(explain(result)).toBe('');
         // The faults did strike holders, or the run would prove nothing.
         expect(result.counts.faults).toBe(SHARES[backend].length + 1);
