@@ -5,6 +5,9 @@ import { tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { PLANTED_BUGS } from './planted-bugs.js';
 
+/** They take under a minute of CPU. A limit in seconds would depend on what else the machine is doing. */
+const SEEDS = 1500;
+
 // Any arguments are parts of the names of the bugs to plant.
 const parts = process.argv.slice(2);
 const bugs = PLANTED_BUGS.filter(({ name }) => parts.length === 0 || parts.some((part) => name.includes(part)));
@@ -22,7 +25,7 @@ try {
     const source = readFileSync(path, 'utf8');
     if (source.split(right).length !== 2) throw new Error(`lib/${file} must have this exactly once: ${right}`);
     writeFileSync(path, source.split(right).join(wrong));
-    const { stdout, stderr } = simulate('--seed', '1', '--duration', '1m');
+    const { stdout, stderr } = simulate('--seed', '1', '--runs', String(SEEDS));
     writeFileSync(path, source);
     const lines = stdout.trim().split('\n');
     const seed = /^Seed (\d+)/.exec(stdout)?.[1];

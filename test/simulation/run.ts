@@ -44,7 +44,7 @@ class Story {
     const { random } = world;
     for (let left = random.pick([2, 3, 4]); left > 0; left--) this.start();
     // Few kinds at a time reach states that all kinds together would keep breaking up.
-    const kinds = Array.from({ length: random.pick([1, 2, 4, 12]) }, () => random.pick(FAULT_KINDS));
+    const kinds = Array.from({ length: random.pick([1, 2, 4, 12]) }, () => random.pick([...FAULT_KINDS, 'freeze']));
     const gapMs = setup.leaseMs * random.pick([0.05, 0.2, 1, 4]);
     await world.sleep(setup.leaseMs / 2);
     while (world.now < STORM_LEASES * setup.leaseMs) {
@@ -121,8 +121,10 @@ class Story {
     const record = (victim: string, lastsMs = ms) => world.record({ type: 'fault', kind, victim, ms: lastsMs });
     if (kind === 'freeze') {
       if (worker.backlog) return;
-      record(worker.name);
-      worker.freeze(ms);
+      // Only a freeze of about a lease tests what a process still believes when it wakes.
+      const frozenMs = random.between(0, 1) < 0.25 ? random.between(0.7, 1.3) * setup.leaseMs : ms;
+      record(worker.name, frozenMs);
+      worker.freeze(frozenMs);
     } else if (kind === 'kill' || kind === 'shutdown') {
       record(worker.name, 1e9);
       if (kind === 'kill') this.end(worker);
