@@ -51,8 +51,7 @@ export interface Setup {
 }
 
 export const PERMITS = 2;
-export const PARTIES = 3;
-export const LATCH_COUNT = 3;
+export { LATCH_COUNT, PARTIES } from '../faults/checks/recipes/shared-rules.js';
 export const RATE = { limit: 3, per: 2000 };
 export const INTERVAL_MS = 3000;
 export const RESERVED_MS = 2000;

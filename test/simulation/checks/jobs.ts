@@ -1,17 +1,7 @@
+import { tick } from '../../faults/checks/recipes/shared-rules.js';
 import { IN_DOUBT, INTERVAL_MS } from '../history.js';
 import { stretched } from '../world.js';
 import { byStart, endOf, type Rule, succeeded } from './uses.js';
-
-/** A tick of `@Cron` starts at most once. */
-export const tick: Rule = function* (uses, { kept }) {
-  const runs = byStart(uses);
-  for (const [index, run] of runs.entries()) {
-    const before = runs[index - 1];
-    if (before && kept(Math.min(before.at, run.at), run.worked!.at)) {
-      yield [run.worked!.at, `${before.call} and ${run.call} both ran ${run.key}`];
-    }
-  }
-};
 
 /**
  * A leader's tick also starts at least once, if a process that no fault is near has come to it. It is lost only with a

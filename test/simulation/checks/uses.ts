@@ -22,6 +22,5 @@ export interface Conditions {
 /** Judges the calls for one key. */
 export type Rule = (uses: Use[], conditions: Conditions) => Generator<[at: number, text: string]>;
 
-export const succeeded = ({ returned }: Use) => returned !== undefined && returned.code === undefined;
-export const endOf = ({ returned }: Use) => returned?.at ?? Infinity;
+export { endOf, succeeded } from '../../faults/checks/recipes/uses.js';
 export const byStart = (uses: Use[]) => uses.filter(({ worked }) => worked).sort((a, b) => a.worked!.at - b.worked!.at);
