@@ -30,7 +30,10 @@ export interface FullAdapter<Tx> {
    * always one of the fence's, so `BEGIN` may wait and travel with that.
    */
   transaction<T>(body: (tx: Tx) => Promise<T>, isolationLevel: IsolationLevel): Promise<T>;
-  /** Runs one statement, which has no parameters. Rejects with an error that has the driver's `code`. */
+  /**
+   * Runs one statement, which has no parameters. Rejects with an error that has the driver's `code`. For a write on
+   * MySQL, it may give one row with `affectedRows`, which saves a request.
+   */
   query(tx: Tx, sql: string): Promise<readonly Row[]>;
   supervise(tx: Tx): Supervision;
   /** Runs statements as one transaction on a connection outside the pool, which may have none to spare. */

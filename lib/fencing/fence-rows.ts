@@ -71,7 +71,9 @@ export class FenceRows {
         const changed = keys.find(({ key }) => seen.get(hexOf(key)) !== latest.get(hexOf(key)));
         if (changed) throw new StaleSnapshotError(changed.key);
       }
-      await this.query(`${insert} VALUES ${values} ${onConflict} ${highest}`);
+      const [outcome] = await this.query(`${insert} VALUES ${values} ${onConflict} ${highest}`);
+      // MySQL counts a row twice only if the update changed it, so then no token was higher.
+      if (dialect.name === 'mysql' && Number(outcome?.affectedRows) === 2 * keys.length) return;
       this.refuseStale(keys, await this.select(keys, dialect.name === 'mysql' ? 'FOR UPDATE' : ''));
     });
   }

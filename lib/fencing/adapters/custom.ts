@@ -1,6 +1,7 @@
 import { LockUsageError } from '../../common/errors.js';
 import type { Row } from '../../sql-schema/dialects.js';
 import type { IsolationLevel } from '../adapter.js';
+import { rowsOf } from './shared/driver-connection.js';
 import { type FencedArguments, type Layer, wrongDatabase, wrongSource } from './shared/layer.js';
 import { runOnLayer } from './shared/run-on-layer.js';
 
@@ -22,7 +23,7 @@ export interface FenceAdapter<Tx> {
 async function rowsFrom<Tx>(adapter: FenceAdapter<Tx>, tx: Tx, sql: string): Promise<readonly Row[]> {
   const rows: unknown = await adapter.query(tx, sql);
   if (Array.isArray(rows)) return rows as Row[];
-  if (!/^(SELECT|WITH)\b| RETURNING /.test(sql)) return [];
+  if (!/^(SELECT|WITH)\b| RETURNING /.test(sql)) return rowsOf(rows);
   throw new LockUsageError('The "query" of the adapter that fencedTransaction() was given must give an array of rows.');
 }
 

@@ -105,7 +105,8 @@ async function transactionOf(tx: Trx, dialect: ServerDialect): Promise<LayerTran
         async query(sql) {
           const answer = findingPgClient(unseen, () => execute<Row>(compiled(sql)));
           unseen = undefined;
-          return (await answer).rows;
+          const { rows, numAffectedRows: affectedRows } = await answer;
+          return dialect === 'mysql' && affectedRows ? [{ affectedRows }] : rows;
         },
         remove: replaceMethod(connection, 'executeQuery', behindGate),
       };

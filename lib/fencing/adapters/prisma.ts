@@ -34,7 +34,7 @@ async function query({ _originalClient: client }: Client, handle: Handle, sql: s
     // Prisma cannot read the `void` that an advisory lock returns.
     const givesRows = /^(WITH|SELECT(?! pg_advisory))| RETURNING /.test(sql);
     const answer = await client[givesRows ? '$queryRawUnsafe' : '$executeRawUnsafe'](sql).requestTransaction(handle);
-    return givesRows ? (answer as Row[]) : [];
+    return givesRows ? (answer as Row[]) : [{ affectedRows: answer }];
   } catch (error) {
     const { meta } = error as { meta?: { code?: string; driverAdapterError?: { cause?: { originalCode?: string } } } };
     throw withDriverCode(error, meta?.driverAdapterError?.cause?.originalCode ?? meta?.code);

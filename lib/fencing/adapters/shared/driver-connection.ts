@@ -29,8 +29,9 @@ export function sqlOf(statement: unknown): string {
   return [statement, text, sql].find((each) => typeof each === 'string') ?? '';
 }
 
-/** The rows of the last statement in a driver's answer. */
+/** The rows of the last statement in a driver's answer. MySQL's report of a write counts as one. */
 export function rowsOf(answer: unknown): Row[] {
+  if ('affectedRows' in Object(answer)) return [answer as Row];
   const last: unknown = Array.isArray(answer) ? answer.at(-1) : answer;
   return (last as { rows?: Row[] } | undefined)?.rows ?? (Array.isArray(answer) ? (answer as Row[]) : []);
 }

@@ -7,6 +7,7 @@ import type { Row } from '../../../sql-schema/dialects.js';
 import type { Supervision } from '../../adapter.js';
 import { type Fence, fenceOf, tooLate } from '../../fence.js';
 import { fencedCallsIn } from '../../fenced-call.js';
+import { rowsOf } from '../shared/driver-connection.js';
 import { Savepoints } from '../shared/savepoints.js';
 import { isPlainRead, type Query, StatementQueue } from '../shared/statements.js';
 
@@ -62,7 +63,7 @@ export class RunnerTransaction implements Supervision {
     });
     // The application's COMMIT was under way before the first call.
     if (!this.runner.isTransactionActive) throw tooLate();
-    return Array.isArray(rows) ? (rows as Row[]) : [];
+    return Array.isArray(rows) ? (rows as Row[]) : rowsOf(rows);
   }
 
   /** What the runner's `query` does while this is its transaction. */
