@@ -39,8 +39,8 @@ export const POSTGRES: Dialect = {
   ...COMMON_SYNTAX,
   ...POSTGRES_ERRORS,
   name: 'postgres',
-  // Unlike now(), it moves on while a transaction waits for a row lock.
-  nowMs: '(EXTRACT(EPOCH FROM clock_timestamp()) * 1000)::bigint',
+  // Unlike now(), it moves on while a transaction waits for a row lock. EXTRACT would give a slower NUMERIC.
+  nowMs: "(date_part('epoch', clock_timestamp()) * 1000)::bigint",
   bytesType: 'BYTEA',
   longBytesType: 'BYTEA',
   wordType: 'VARCHAR(40) COLLATE "C"',

@@ -139,6 +139,8 @@ export async function pagesUnderSnapshot(url: string, count: number) {
     return Math.round((after.pages - before.pages) / (after.locks - before.locks));
   };
 
+  // Enough for both processes to change to the plain statements, which the snapshot must make them give up.
+  for (let i = 0; i < 900; i++) await take();
   const before = await pagesPerLock();
   const dump = admin.createQueryRunner();
   await dump.startTransaction('REPEATABLE READ');

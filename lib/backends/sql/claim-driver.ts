@@ -4,15 +4,18 @@ import type { ClaimRequest, DriverHost, FailureKind, StoreDriver } from '../../s
 import { clockOf } from '../../store/clock.js';
 import { EVICTED } from '../../store/contract.js';
 import type { ClaimInfo, LockState, LockTarget, Owner, StoreContext } from '../../store/contract.js';
+import { CounterPages } from './counter-pages.js';
 import { HotQueues } from './hot-queues.js';
 import { checkRow, LocalQueue, type OwnClaim } from './local-queue.js';
 import { Poll } from './poll.js';
 import { QUIET, QuietPeriod } from './quiet-period.js';
 import type { SqlRecords } from './records.js';
+import { releaseSteps } from './release-steps.js';
 import { countHolders, queueName, toClaimInfo, toClaimRow, toTarget, type ClaimRow } from './rows.js';
 import { classify, type ScriptRunner } from './script-runner.js';
 import { select, type Select } from './script.js';
 import { Statements, type NewClaim } from './statements.js';
+import { selectPlace } from './tickets.js';
 import { BATCH_SIZE, Upkeep } from './upkeep.js';
 
 type Data = NonNullable<OwnClaim['data']>;
@@ -49,6 +52,7 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
   /** New claims that were stored beyond the rows that their poll read. The next request looks them up. */
   private readonly unseen = new Set<OwnClaim>();
   private readonly hot = new HotQueues();
+  private readonly counters = new CounterPages();
   private readonly upkeep: Upkeep;
   private readonly quiet: QuietPeriod;
   private pings = 0;
@@ -103,15 +107,17 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
   async send(request: ClaimRequest<Data>): Promise<Reply> {
     const { releases, renewals, enqueues, sentAtMonoMs } = request;
     const { sql, upkeep } = this;
-    const holders = releases.filter(({ checksRelease }) => checksRelease);
-    const released = ifAny(idsOf(holders), (ids) => select(sql.selectIds(ids)));
+    const { check, removal, released } = releaseSteps(sql, releases, this.runner.dialect);
     const probes = this.pings > 0 ? [probeOf(this.context.owner)] : [];
-    const { locks, inserts } = sql.enqueue([...enqueues.filter((own) => !this.unseen.has(own)), ...probes]);
+    const newClaims = [...enqueues.filter((own) => !this.unseen.has(own)), ...probes];
+    const { locks, inserts, slot } = sql.enqueue(newClaims, this.counters.mayKeepOldVersions(sentAtMonoMs));
+    const drawn = slot !== undefined && this.runner.dialect.name === 'postgres';
+    const place = drawn ? this.counters.noteDraw(selectPlace(this.runner.tables, slot), slot, sentAtMonoMs) : undefined;
     const transaction = [
-      released,
+      check,
       ...locks,
       // Before the inserts, so that a try finds a key free that this process has just released.
-      ifAny(idsOf(releases), (ids) => sql.remove(ids)),
+      removal,
       ifAny(idsOf(renewals), (ids) => sql.renew(ids)),
       ...upkeep.takeWrites(sql, sentAtMonoMs),
       ...inserts,
@@ -124,7 +130,7 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
     const server = transaction.length + poll.selects.length > 0 ? this.quiet.question() : undefined;
     await this.runner.send({
       transaction,
-      after: [...poll.selects, stored, sweep, server].filter((step) => step !== undefined),
+      after: [...poll.selects, stored, sweep, server, place].filter((step) => step !== undefined),
     });
     return { released, lookedUp, stored, sweep, server, poll };
   }

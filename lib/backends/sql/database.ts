@@ -18,7 +18,7 @@ export interface Script {
 export interface Connection {
   /** Settles when the connection is open or has failed to open. */
   readonly opened: Promise<unknown>;
-  /** Gives the rows of each `SELECT`, in order. A server waits at most `timeoutMs` for a row lock or for us. */
+  /** Gives the rows of each statement that has columns. A server waits at most `timeoutMs` for a row lock or for us. */
   run(script: Script, timeoutMs: number): Promise<Row[][]>;
   /** A `SELECT` for another connection, which gives a row while the server runs a script of this one. */
   selectIfRunning?(): string | undefined;

@@ -4,7 +4,7 @@ import { codeOf, type Row } from '../../sql-schema/dialects.js';
 import { KEEP_ALIVE_MS, type Connection } from './database.js';
 
 interface Result {
-  readonly command: string;
+  readonly fields: readonly unknown[];
   readonly rows: Row[];
 }
 
@@ -39,7 +39,7 @@ export function connectPostgres(Client: PostgresClientClass, config: object): Co
       const begin = ['BEGIN ISOLATION LEVEL READ COMMITTED', `SET LOCAL lock_timeout = ${timeoutMs}`];
       const statements = transaction.length > 0 ? [...begin, ...transaction, 'COMMIT', ...after] : after;
       const results = [await client.query(`${tag} ${statements.join(';\n')}`)].flat();
-      return results.filter(({ command }) => command === 'SELECT').map(({ rows }) => rows);
+      return results.filter(({ fields }) => fields.length > 0).map(({ rows }) => rows);
     },
     selectIfRunning: () => `SELECT 1 FROM pg_stat_activity WHERE state = 'active' AND query LIKE '${tag}%'`,
     close(): void {

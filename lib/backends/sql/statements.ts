@@ -51,9 +51,9 @@ export class Statements {
 
   /**
    * Locks the counters that the claims need, and stores the claims. A counter stays locked until the commit, so whoever
-   * sees a claim also sees every claim of its key with a lower ticket.
+   * sees a claim also sees every claim of its key with a lower ticket. `slot` is the first of those counters.
    */
-  enqueue(newClaims: readonly NewClaim[]): { locks: string[]; inserts: string[] } {
+  enqueue(newClaims: readonly NewClaim[], backward = true): { locks: string[]; inserts: string[]; slot?: number } {
     const bySlot = new Map<number, NewClaim[]>();
     for (const newClaim of newClaims) {
       const slot = slotOf(newClaim.claim.key);
@@ -64,8 +64,11 @@ export class Statements {
     // In one order, and before any row of claims, so that two processes never wait for each other.
     const slots = [...bySlot].sort(([a], [b]) => a - b);
     return {
-      locks: slots.map(([slot, group]) => drawTickets(this.dialect, this.tables, slot, group.length)),
-      inserts: slots.flatMap(([slot, group]) => group.map((each, i) => this.insert(each, slot, group.length - 1 - i))),
+      locks: slots.map(([slot, group]) => drawTickets(this.dialect, this.tables, slot, group.length, backward)),
+      inserts: slots.flatMap(([slot, group]) =>
+        group.map((each, i) => this.insert(each, slot, group.length - 1 - i, backward)),
+      ),
+      slot: slots[0]?.[0],
     };
   }
 
@@ -141,7 +144,7 @@ export class Statements {
     return `SELECT DISTINCT lock_key, kind FROM ${this.claims} WHERE expires_ms > ${this.now} AND ${matches}`;
   }
 
-  private insert({ claim, inDoubt }: NewClaim, slot: number, drawnAfter: number): string {
+  private insert({ claim, inDoubt }: NewClaim, slot: number, drawnAfter: number, backward: boolean): string {
     const { dialect, now } = this;
     const { owner, leaseMs } = this.context;
     const id = idList([claim.id]);
@@ -155,7 +158,7 @@ export class Statements {
       `INSERT INTO ${this.claims} (id, lock_key, kind, ticket, mode, permits, expires_ms, since_ms, host, pid, label) ` +
       `SELECT ${id}, ${dialect.bytes(claim.key)}, '${claim.kind}', last_ticket - ${drawnAfter}, '${claim.mode}', ` +
       `${claim.permits}, ${now} + ${leaseMs}, ${now}, ${dialect.bytes(owner.host)}, ${owner.pid}, ${label} ` +
-      `FROM ${counterRow(dialect, this.tables, slot)} WHERE ${conditions.join(' AND ')}`
+      `FROM ${counterRow(dialect, this.tables, slot, backward)} WHERE ${conditions.join(' AND ')}`
     );
   }
 

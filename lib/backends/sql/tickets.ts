@@ -12,14 +12,20 @@ export function slotOf(key: string): number {
 
 /**
  * Raises a counter by `count`, and locks it until the commit. It is first raised to the clock, so tickets still rise
- * after a restore, a lossy fail-over or the loss of the table.
+ * after a restore, a lossy fail-over or the loss of the table. `backward` is for `newestFirst`.
  */
-export function drawTickets(dialect: Dialect, { tickets }: Tables, slot: number, count: number): string {
+export function drawTickets(
+  dialect: Dialect,
+  { tickets }: Tables,
+  slot: number,
+  count: number,
+  backward = true,
+): string {
   const clock = `${dialect.nowMs} * 1000`;
   const raise = `last_ticket = ${dialect.greatest(`${tickets}.last_ticket`, clock)} + ${count}`;
   const upsert = (row: string): string =>
     `INSERT INTO ${tickets} (slot, last_ticket) ${row} ${dialect.onConflict('slot')} ${raise}`;
-  if (dialect.name !== 'postgres') return upsert(`VALUES (${slot}, ${clock} + ${count})`);
+  if (dialect.name !== 'postgres' || !backward) return upsert(`VALUES (${slot}, ${clock} + ${count})`);
   // The upsert passes every old version of the row, so it runs only if the row is missing or was changed just now.
   const update = `UPDATE ${tickets} SET ${raise} WHERE ctid = (SELECT ctid FROM ${newestFirst(tickets, slot)}) RETURNING 1`;
   return `WITH raised AS (${update}) ${upsert(`SELECT ${slot}, ${clock} + ${count} WHERE NOT EXISTS (SELECT FROM raised)`)}`;
@@ -33,8 +39,13 @@ function newestFirst(tickets: string, slot: number): string {
   return `${tickets} WHERE slot BETWEEN ${slot} AND ${slot} ORDER BY slot DESC LIMIT 1`;
 }
 
+/** Asks PostgreSQL where the newest version of a counter is. */
+export function selectPlace({ tickets }: Tables, slot: number): string {
+  return `SELECT ctid FROM ${newestFirst(tickets, slot)}`;
+}
+
 /** A table expression with one row, whose `last_ticket` is the highest ticket that the slot has given out. */
-export function counterRow(dialect: Dialect, { tickets }: Tables, slot: number): string {
-  const row = dialect.name === 'postgres' ? newestFirst(tickets, slot) : `${tickets} WHERE slot = ${slot}`;
+export function counterRow(dialect: Dialect, { tickets }: Tables, slot: number, backward = true): string {
+  const row = dialect.name === 'postgres' && backward ? newestFirst(tickets, slot) : `${tickets} WHERE slot = ${slot}`;
   return `(SELECT last_ticket FROM ${row}) AS counter`;
 }
