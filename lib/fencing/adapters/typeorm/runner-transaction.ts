@@ -118,8 +118,7 @@ export class RunnerTransaction implements Supervision {
       this.rollingBack = this.statements.add(async () => {
         // The application has committed meanwhile. The connection may be another's by now.
         if (!this.own && !this.runner.isTransactionActive) this.end('ended');
-        // A dead connection has rolled back by itself.
-        else if (!this.deferred?.splice(0).length) await this.query('ROLLBACK').catch(() => undefined);
+        else if (!this.deferred?.splice(0).length) await this.sendRollback();
         const restore = this.fence?.close();
         this.free();
         if (restore) await this.query(restore).catch(() => undefined);
@@ -167,6 +166,17 @@ export class RunnerTransaction implements Supervision {
     if (this.type === 'better-sqlite3') return ((await this.runner.connect()) as DriverConnection).inTransaction;
     const reply = (await this.query('DO 0').catch(() => undefined)) as { serverStatus?: number } | undefined;
     return ((reply?.serverStatus ?? 0) & MYSQL_STATUS_IN_TRANSACTION) !== 0;
+  }
+
+  /** Never rejects: a dead connection has rolled back by itself. */
+  private async sendRollback(): Promise<void> {
+    try {
+      await this.query('ROLLBACK');
+    } catch {
+      // pg takes the message with which the server ends a connection for the answer, and its pool would give that
+      // connection to the next caller. A further statement fails only once pg has seen it close.
+      if (this.type === 'postgres') await this.query('ROLLBACK').catch(() => undefined);
+    }
   }
 
   private async rollBackTo(sql: string, rest: unknown[]): Promise<unknown> {
