@@ -33,6 +33,18 @@ export class StaleSnapshotError extends LockUsageError {
   }
 }
 
+/** The error for a statement that failed while it locked the rows of `keys`. */
+function explained(cause: unknown, keys: readonly FencedKey[]): unknown {
+  const key = keys[0]?.key ?? '';
+  if (STALE_SNAPSHOTS.has(codeOf(cause))) return new StaleSnapshotError(key, cause);
+  if (!ROW_WAIT_TIMEOUTS.has(codeOf(cause))) return cause;
+  return new LockBackendError(
+    `Cannot fence a transaction with ${quote(key)}: another kept its fence row for too long, and may be waiting ` +
+      'for this call. To join that one, pass it to fencedTransaction(), such as its EntityManager.',
+    { key, cause },
+  );
+}
+
 /** The statements on one fence table, inside one transaction. */
 export class FenceRows {
   constructor(
@@ -57,7 +69,7 @@ export class FenceRows {
     const insert = `INSERT INTO ${table} (lock_key, token)`;
     const onConflict = `${dialect.onConflict('lock_key')} token =`;
     const highest = dialect.greatest(`${table}.token`, dialect.name === 'mysql' ? 'VALUES(token)' : 'excluded.token');
-    await this.explaining(sorted, async () => {
+    try {
       if (dialect.name === 'postgres') {
         // PostgreSQL itself refuses to update a row that has changed since the snapshot.
         const upsert = `${insert} VALUES ${values} ${onConflict} ${highest} RETURNING ${this.columns}, ${AFTER_ROW}`;
@@ -75,13 +87,15 @@ export class FenceRows {
       // MySQL counts a row twice only if the update changed it, so then no token was higher.
       if (dialect.name === 'mysql' && Number(outcome?.affectedRows) === 2 * keys.length) return;
       this.refuseStale(keys, await this.select(keys, dialect.name === 'mysql' ? 'FOR UPDATE' : ''));
-    });
+    } catch (cause) {
+      throw explained(cause, sorted);
+    }
   }
 
   /** Locks the rows for sharing, which holds up a later holder's raise and not this holder's other transactions. */
   async share(keys: readonly FencedKey[]): Promise<void> {
     const { name } = this.dialect;
-    await this.explaining(keys, async () => {
+    try {
       if (name !== 'postgres') {
         return this.refuseStale(keys, await this.select(keys, name === 'mysql' ? 'LOCK IN SHARE MODE' : ''));
       }
@@ -90,7 +104,9 @@ export class FenceRows {
         keys,
         this.toTokens(await this.query(`SELECT ${this.columns}, ${AFTER_ROW} FROM (${rows}) AS locked`)),
       );
-    });
+    } catch (cause) {
+      throw explained(cause, keys);
+    }
   }
 
   /** Reads the rows without locking them, and gives the keys whose row has not been raised to their token yet. */
@@ -143,21 +159,6 @@ export class FenceRows {
         `Lost the lock ${quote(key)}: a holder with the token ${highest} has written since this one got ${token}, so ` +
           `the transaction was rolled back. If the key has moved to another back end, delete its row from ${this.table}.`,
         { key },
-      );
-    }
-  }
-
-  private async explaining(keys: readonly FencedKey[], statements: () => Promise<void>): Promise<void> {
-    try {
-      await statements();
-    } catch (cause) {
-      const key = keys[0]?.key ?? '';
-      if (STALE_SNAPSHOTS.has(codeOf(cause))) throw new StaleSnapshotError(key, cause);
-      if (!ROW_WAIT_TIMEOUTS.has(codeOf(cause))) throw cause;
-      throw new LockBackendError(
-        `Cannot fence a transaction with ${quote(key)}: another kept its fence row for too long, and may be waiting ` +
-          'for this call. To join that one, pass it to fencedTransaction(), such as its EntityManager.',
-        { key, cause },
       );
     }
   }

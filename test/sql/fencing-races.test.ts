@@ -451,3 +451,23 @@ it.skipIf(lacks('postgres'))("leaves PostgreSQL's lock_timeout as the applicatio
 
   expect([await seenWith('0'), await seenWith('7s')]).toEqual(['0', '7s']);
 });
+
+it.skipIf(lacks('postgres'))('bounds the wait for each of several rows, and lifts the bound after them', async () => {
+  await using app = await startBank('postgres');
+  const { bank, locks } = app;
+  // A trigger runs while the fence's settings are in force for the row.
+  await bank.query(`
+    CREATE TABLE seen (bound text);
+    CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS
+      $$ BEGIN INSERT INTO seen VALUES (current_setting('lock_timeout')); RETURN NEW; END $$;
+    CREATE TRIGGER note BEFORE INSERT ON distributed_lock_fences FOR EACH ROW EXECUTE FUNCTION note()`);
+  const show = () => fencedTransaction(bank, (tx) => tx.query('SHOW lock_timeout'));
+
+  // The outer key's row is shared, and the inner ones are raised by one statement.
+  const afterRows = await locks.withLock('outer', () => locks.withLock(['a', 'b', 'c'], show));
+
+  expect(afterRows).toEqual([{ lock_timeout: '0' }]);
+  expect(await bank.query('SELECT bound, count(*)::int FROM seen GROUP BY bound')).toEqual([
+    { bound: '136s', count: 4 },
+  ]);
+});

@@ -56,7 +56,8 @@ export class RunnerTransaction implements Supervision {
     const rows = await this.send(async () => {
       const begin = this.deferred?.splice(0) ?? [];
       if (begin.length === 0) return await this.query(sql);
-      const script = [...begin, sql].join('; ');
+      // The isolation level becomes a part of START TRANSACTION.
+      const script = [...begin, sql].join('; ').replace('; SET TRANSACTION', '');
       this.runner.connection.logger.logQuery(script, undefined, this.runner);
       // Past TypeORM, which drops the rows of a request with several statements.
       return (await ((await this.runner.connect()) as DriverConnection).query(script)).at(-1)?.rows;
