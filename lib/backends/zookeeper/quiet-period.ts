@@ -42,7 +42,7 @@ export class QuietPeriod {
       now >= before
         ? `${QUIET}.`
         : 'ZooKeeper has lost its data, and fencing tokens have started again from a lower number. Fenced writes are ' +
-            `refused until it is started in an epoch above ${epochOf(before)}, or the stored tokens are deleted.`,
+            `refused until it is started in a later epoch than before, or the stored tokens are deleted.`,
     );
     clock.clearTimeout(this.timer);
     const end = (): void => {
