@@ -12,8 +12,13 @@ async function watchedPaths(server: string): Promise<string[]> {
   return (await text(socket)).split('\n').filter((line) => line.startsWith('/'));
 }
 
+interface RunningZooKeeper extends RunningStore {
+  /** The paths of a name space's nodes, and those that are watched. */
+  entries(namespace: string): Promise<{ nodes: string[]; watches: string[] }>;
+}
+
 /** The ZooKeeper servers in the connect string `address`, reached through the given driver. */
-export async function runningZooKeeper(address: string, driver = 'zookeeper'): Promise<RunningStore> {
+export async function runningZooKeeper(address: string, driver = 'zookeeper'): Promise<RunningZooKeeper> {
   const admin = client.createClient(address);
   admin.connect();
   await once(admin, 'connected');
@@ -29,11 +34,17 @@ export async function runningZooKeeper(address: string, driver = 'zookeeper'): P
     return (await Promise.all(below)).flat();
   };
 
+  const entries = async (namespace: string) => {
+    const watched = (await Promise.all(address.split(',').map(watchedPaths))).flat();
+    return { nodes: await descendants(`/${namespace}`), watches: watched.filter((path) => path.includes(namespace)) };
+  };
+
   return {
     spec: (namespace) => ({ driver, address, namespace }),
+    entries,
     async countEntries(namespace) {
-      const watched = (await Promise.all(address.split(',').map(watchedPaths))).flat();
-      return (await descendants(`/${namespace}`)).length + watched.filter((path) => path.includes(namespace)).length;
+      const { nodes, watches } = await entries(namespace);
+      return nodes.length + watches.length;
     },
     async wipe(namespace) {
       const transaction = admin.transaction();

@@ -9,11 +9,10 @@ const specOf = (address: string): BackendSpec => ({ driver: 'zookeeper', address
 
 async function nodesAndWatches(address: string): Promise<string[]> {
   const store = await runningZooKeeper(address);
-  const counting = Promise.all([NAMESPACE, `${NAMESPACE}/%records`].map((root) => store.countEntries(root)));
-  const [all = 0, records = 0] = await counting.finally(() => store.stop!());
-  // Records last until they expire, and so does the node above them.
-  const count = records > 0 ? all - records - 1 : all;
-  return count === 0 ? [] : [`a set of ${count} nodes and watches`];
+  const { nodes, watches } = await store.entries(NAMESPACE).finally(() => store.stop!());
+  // Records last until they expire.
+  const ofLocks = nodes.filter((path) => !path.startsWith(`/${NAMESPACE}/%records`));
+  return [...ofLocks.map((path) => `the node ${path}`), ...watches.map((path) => `a watch on ${path}`)];
 }
 
 /** All servers lose their data, and come back in a later epoch, as the manual tells an operator to arrange. */
