@@ -1,7 +1,6 @@
 import { LockUsageError, quote } from '../common/errors.js';
-import { take } from './acquiring/take.js';
+import { Taking } from './acquiring/take.js';
 import type { Call, Keys } from './application/call.js';
-import { currentScope } from './context/scope.js';
 import { holdForStream } from './holding/result-stream.js';
 import { isLazy } from './lazy.js';
 import type { Lock } from './types/lock.js';
@@ -16,13 +15,21 @@ function lazyWorkError(key: string): LockUsageError {
 
 /** Takes the keys, runs `fn` as their holder, and releases them. Gives `undefined` if an optional call finds one busy. */
 export async function runLocked<T>(call: Call, keys: Keys, fn: (lock: Lock) => T): Promise<Awaited<T> | undefined> {
-  const lock = await take(call, keys);
+  const taking = new Taking(call, keys);
+  try {
+    do await taking.wait();
+    while (!taking.isDone());
+  } catch (error) {
+    taking.fail(error);
+    throw error;
+  }
+  const { lock, scope } = taking;
   if (!lock) return undefined;
   let result: Awaited<T>;
   lock.countUsers(1);
   try {
     lock.assertHeld();
-    result = await lock.runBody(currentScope(), fn);
+    result = await lock.runBody(scope, fn);
     if (isLazy(result)) throw lazyWorkError(lock.key);
     const streaming = holdForStream(result, lock, call.connection.runtime.clock);
     if (streaming) return streaming as Awaited<T>;

@@ -5,21 +5,33 @@ import { Batch, type BatchOwner, type OwnClaim } from './batch.js';
 import { HOLDERS_NAMED } from './timeout-error.js';
 import type { Waiter } from './waiter.js';
 
-type KeyStates = Record<LockKind, Map<string, KeyState>>;
+/** This many keys that have no claim are remembered, or as many as have one. */
+const MOST_IDLE_KEYS = 256;
 
-const statesOfConnection = new WeakMap<Connection, KeyStates>();
+/** The keys of one kind. Idle ones are forgotten in bulk, since a `Map` rebuilds its table when an entry is deleted. */
+class KeyStates {
+  byKey = new Map<string, KeyState>();
+  inUse = 0;
 
-/** What one application has going on one key of one back end. It lasts as long as the key has claims. */
+  noteIdle(): void {
+    if (this.byKey.size - --this.inUse <= Math.max(MOST_IDLE_KEYS, this.inUse)) return;
+    this.byKey = new Map([...this.byKey].filter(([, { newest }]) => newest));
+  }
+}
+
+const statesOfConnection = new WeakMap<Connection, Record<LockKind, KeyStates>>();
+
+/** What one application has going on one key of one back end. */
 class KeyState implements BatchOwner {
   holders = 0;
-  private newest: OwnClaim | undefined;
+  newest: OwnClaim | undefined;
   private lookup: Promise<ClaimInfo[] | undefined> | undefined;
 
   constructor(
     readonly connection: Connection,
     readonly kind: LockKind,
     readonly key: string,
-    private readonly registry: Map<string, KeyState>,
+    private readonly registry: KeyStates,
   ) {}
 
   submit(waiter: Waiter): void {
@@ -34,7 +46,7 @@ class KeyState implements BatchOwner {
 
   append(claim: OwnClaim): void {
     if (this.newest) this.newest.behind = claim;
-    else this.registry.set(this.key, this);
+    else this.registry.inUse++;
     claim.ahead = this.newest;
     this.newest = claim;
   }
@@ -48,7 +60,10 @@ class KeyState implements BatchOwner {
       behind.adjoins &&= claim.adjoins && ahead !== undefined;
     } else {
       this.newest = ahead;
-      if (!ahead) this.registry.delete(this.key);
+      if (ahead) return;
+      // Its answer would be about holders who have left.
+      this.lookup = undefined;
+      this.registry.noteIdle();
     }
   }
 
@@ -83,8 +98,11 @@ class KeyState implements BatchOwner {
 export function queueInStore(waiter: Waiter): void {
   const { connection, kind } = waiter.call;
   let states = statesOfConnection.get(connection);
-  if (!states) statesOfConnection.set(connection, (states = { lock: new Map(), semaphore: new Map() }));
-  (states[kind].get(waiter.key) ?? new KeyState(connection, kind, waiter.key, states[kind])).submit(waiter);
+  if (!states) statesOfConnection.set(connection, (states = { lock: new KeyStates(), semaphore: new KeyStates() }));
+  const { byKey } = states[kind];
+  let keyState = byKey.get(waiter.key);
+  if (!keyState) byKey.set(waiter.key, (keyState = new KeyState(connection, kind, waiter.key, states[kind])));
+  keyState.submit(waiter);
 }
 
 /** How many callers wait behind `claim` without a claim of their own. */
@@ -94,7 +112,7 @@ function callersBehind(claim: OwnClaim | undefined): number {
 
 /** Adds to what the store shows the other callers in this application's batches, each as a copy of its claim. */
 export function withBatchedCallers(connection: Connection, { key, kind }: LockTarget, state: LockState): LockState {
-  const keyState = statesOfConnection.get(connection)?.[kind].get(key);
+  const keyState = statesOfConnection.get(connection)?.[kind].byKey.get(key);
   if (!keyState) return state;
   const copies = (info: ClaimInfo, length: number): ClaimInfo[] => Array.from({ length }, () => ({ ...info }));
   const holders = keyState.match(state.holders, true);

@@ -1,5 +1,6 @@
 import { follow, unfollow, type Abortable } from '../../common/abort.js';
 import { quote, toError } from '../../common/errors.js';
+import type { RosterPlace } from '../../common/roster.js';
 import type { Clock, Timer } from '../../store/clock.js';
 import type { ClaimInfo } from '../../store/contract.js';
 import type { Call } from '../application/call.js';
@@ -21,6 +22,8 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
   batch: WaiterBatch | undefined;
   /** Says whether the key is held in the call's own context, by a holder that was not seen to await it. */
   suspectsHolder: (() => boolean) | undefined;
+  ended = false;
+  private place: RosterPlace<ActiveWait> | undefined;
   /** The frame among whose branches it waits, if it does. */
   private parent: ReentryFrame | undefined;
   private frame: ReentryFrame | undefined;
@@ -44,6 +47,10 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
     return this.batch?.claim;
   }
 
+  get opened(): boolean {
+    return this.place !== undefined;
+  }
+
   get waiting(): boolean {
     return !this.frame && !this.outcome;
   }
@@ -55,7 +62,7 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
   /** Starts the deadline. */
   open(): void {
     const { signal, connection } = this.call;
-    connection.runtime.waiters.add(this);
+    this.place = connection.runtime.waiters.add(this);
     if (signal) follow(signal, this);
     const checkInMs = Deadline.firstCheckMs(this.call);
     if (checkInMs !== Infinity) this.after(checkInMs, () => new Deadline(this).check());
@@ -142,7 +149,8 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
     this.leavePlace();
     void this.takeFrame()?.close();
     if (signal) unfollow(signal, this);
-    connection.runtime.waiters.delete(this);
+    if (this.place) connection.runtime.waiters.remove(this.place);
+    this.ended = true;
     connection.runtime.noteEnd();
   }
 

@@ -1,5 +1,6 @@
 import { Subject } from 'rxjs';
 import { isRecipeKey } from '../../common/keys.js';
+import { Roster } from '../../common/roster.js';
 import type { Clock } from '../../store/clock.js';
 import type { LockMode } from '../../store/contract.js';
 import { detach } from '../context/scope.js';
@@ -25,6 +26,7 @@ export interface ActiveWait {
   readonly askedAtMonoMs: number;
   /** Whether it was asked from inside a lock. */
   readonly fromHolder: boolean;
+  readonly ended: boolean;
   abort(error: unknown): void;
 }
 
@@ -36,6 +38,7 @@ export interface ActiveHold {
   readonly askedAtMonoMs: number;
   /** Whether any work of the library's making runs under it. If none does, it is a bare handle from `acquire`. */
   readonly inUse: boolean;
+  readonly ended: boolean;
   stopLingering(): void;
   lose(reason: string): void;
   abandon(): void;
@@ -51,8 +54,8 @@ const JSON_FORM = {
 /** What the calls of one application share: its settings, its events, and who is waiting and holding. */
 export class Runtime {
   readonly events = new Subject<LockEvent>();
-  readonly waiters = new Set<ActiveWait>();
-  readonly holds = new Set<ActiveHold>();
+  readonly waiters = new Roster<ActiveWait>();
+  readonly holds = new Roster<ActiveHold>();
   /** Aborted when the application begins to close. Work that never ends by itself, such as an election, ends then. */
   readonly stopping = new AbortController();
   /** Aborted by `close()`, after which no new call is served. */

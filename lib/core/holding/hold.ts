@@ -1,7 +1,8 @@
 import { LockLostError, quote } from '../../common/errors.js';
+import type { RosterPlace } from '../../common/roster.js';
 import { timeLimit, type Timer } from '../../store/clock.js';
 import type { Call } from '../application/call.js';
-import type { Runtime } from '../application/runtime.js';
+import type { ActiveHold, Runtime } from '../application/runtime.js';
 import { ReentryFrame, type SharedHold } from './reentry-frame.js';
 
 /** The claim that a hold is a turn under. */
@@ -23,6 +24,7 @@ export class Hold implements SharedHold {
   users = 0;
   loss: LockLostError | undefined;
   private readonly runtime: Runtime;
+  private readonly place: RosterPlace<ActiveHold>;
   private state: 'granted' | 'running' | 'lingering' | 'ended' = 'granted';
   /** 0 until the caller has all of its keys. Before that, the hold is nobody's business. */
   private id = 0;
@@ -41,7 +43,7 @@ export class Hold implements SharedHold {
     this.askedAtMonoMs = askedAtMonoMs;
     this.root = new ReentryFrame(this, undefined, call, 0);
     this.runtime = call.connection.runtime;
-    this.runtime.holds.add(this);
+    this.place = this.runtime.holds.add(this);
     claim.keyState.holders++;
   }
 
@@ -163,7 +165,7 @@ export class Hold implements SharedHold {
     // A timer remembers the scope that made it. Kept, it would chain every run of a method that schedules itself.
     this.timer = undefined;
     this.claim.keyState.holders--;
-    this.runtime.holds.delete(this);
+    this.runtime.holds.remove(this.place);
     const freed = this.claim.endTurn(this);
     this.runtime.noteEnd();
     return freed;

@@ -12,7 +12,6 @@ export interface LossListener {
 export interface SharedHold extends ActiveHold {
   readonly call: Call;
   readonly loss: LockLostError | undefined;
-  readonly ended: boolean;
   root: ReentryFrame;
   /** How many bodies, streams and transactions are using it. */
   users: number;

@@ -22,7 +22,7 @@ class BlockedWait implements BlockedCall {
 
   isBlocked(): boolean {
     const { runtime, wait } = this;
-    const goesOn = runtime.waiters.has(wait) && wait.key === this.wanted.key && runtime.holds.has(this.held);
+    const goesOn = !wait.ended && wait.key === this.wanted.key && !this.held.ended;
     this.ended ||= !goesOn || runtime.clock.now() - this.heardAtMonoMs > SILENT_AFTER_MS;
     return !this.ended;
   }

@@ -77,11 +77,12 @@ export class RecipeCall {
       backend: this.backend.name,
       askedAtMonoMs,
       fromHolder: true,
+      ended: false,
       abort(): void {},
     };
-    runtime.waiters.add(wait);
+    const place = runtime.waiters.add(wait);
     return () => {
-      runtime.waiters.delete(wait);
+      runtime.waiters.remove(place);
       runtime.noteEnd();
     };
   }
