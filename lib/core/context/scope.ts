@@ -54,7 +54,10 @@ export function openLinks(scope: Scope): ScopeLink[] {
 
 /** The open enclosures of one kind, innermost first. */
 export function enclosuresIn<T extends Enclosure>(scope: Scope, kind: T['kind']): T[] {
-  return openLinks(scope).flatMap(({ enclosure }) => (enclosure.kind === kind ? [enclosure as T] : []));
+  const found: T[] = [];
+  // Not `flatMap`, which is many times slower, and this runs for each statement of a transaction.
+  for (const { enclosure } of openLinks(scope)) if (enclosure.kind === kind) found.push(enclosure as T);
+  return found;
 }
 
 /** A copy of the scope without the enclosures that `drop` picks. */

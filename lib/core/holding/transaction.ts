@@ -1,7 +1,7 @@
 import type { LockLostError } from '../../common/errors.js';
 import type { Connection } from '../application/connection.js';
 import type { Awaiting } from '../context/awaiting.js';
-import { type Enclosure, openLinks, type Scope } from '../context/scope.js';
+import { type Enclosure, isThenable, openLinks, type Scope } from '../context/scope.js';
 import { sharedState } from '../context/shared-state.js';
 import type { LossListener, ReentryFrame } from './reentry-frame.js';
 import { UndoLog } from './undo-log.js';
@@ -35,6 +35,15 @@ export function hasFencedCommit(lock: object): boolean {
   return withFencedCommit.has(lock);
 }
 
+/** A callback that throws must not keep the locks from their release. */
+function attempt(callback: (committed: boolean) => unknown, committed: boolean): unknown {
+  try {
+    return callback(committed);
+  } catch {
+    return undefined;
+  }
+}
+
 /**
  * An open database transaction. It keeps the exclusive locks that are taken inside it until it ends, as a database
  * keeps row locks: the next holder would otherwise read data that is about to change.
@@ -56,7 +65,7 @@ export class Transaction implements InTransaction, LossListener {
   private ending: Promise<void> | undefined;
 
   get keptLocks(): KeptLock[] {
-    return [...this.kept.values()].flat();
+    return this.kept.size === 0 ? [] : [...this.kept.values()].flat();
   }
 
   /** Why it must not commit, if a kept lock has been lost. */
@@ -108,8 +117,9 @@ export class Transaction implements InTransaction, LossListener {
   private async release(committed: boolean): Promise<void> {
     if (committed) for (const { enclosure } of openLinks(this.openedIn)) withFencedCommit.add(enclosure);
     this.openedIn = undefined;
-    const callbacks = this.endCallbacks.splice(0);
-    if (callbacks.length > 0) await Promise.allSettled(callbacks.map(async (callback) => await callback(committed)));
+    const results = this.endCallbacks.splice(0).map((callback) => attempt(callback, committed));
+    if (this.kept.size === 0 && !results.some(isThenable)) return;
+    if (results.length > 0) await Promise.allSettled(results);
     const frames = this.keptLocks.map(({ frame }) => frame);
     this.kept.clear();
     for (const { hold } of frames) hold.users--;
@@ -119,8 +129,12 @@ export class Transaction implements InTransaction, LossListener {
 
 /** The open transactions of a scope, innermost first. */
 export function transactionsIn(scope: Scope): Transaction[] {
-  const all = openLinks(scope).flatMap(({ enclosure }) => (enclosure as Partial<InTransaction>).transaction ?? []);
-  const open = [...new Set(all)].filter((transaction) => transaction.open);
+  const open: Transaction[] = [];
+  for (const { enclosure } of openLinks(scope)) {
+    const { transaction } = enclosure as Partial<InTransaction>;
+    if (transaction?.open && !open.includes(transaction)) open.push(transaction);
+  }
+  if (open.length < 2) return open;
   // Of those without a body, all but the latest may be from calls that were started beside this one.
   const latest = open.find(({ hasBody }) => !hasBody);
   return open.filter((transaction) => transaction.hasBody || transaction === latest);
