@@ -120,7 +120,11 @@ export class Connection {
         if (this.owner !== owner) return;
         this.outageSeenAtMonoMs = clock.now();
         if (!this.outages.begin(cause, part)) return;
-        logger.warn(`The lock back end ${this.title} is unreachable (${cause.message}). It is tried until it answers.`);
+        const state =
+          cause instanceof LockBackendError
+            ? `refuses requests (${cause.message}). Calls fail until that is mended.`
+            : `is unreachable (${cause.message}). It is tried until it answers.`;
+        logger.warn(`The lock back end ${this.title} ${state}`);
       },
       reportRecovery: (part) => {
         if (this.owner !== owner) return;
