@@ -30,8 +30,8 @@ const asksAlike = (a: Call, b: Call): boolean => a.mode === b.mode && a.permits 
  * each permit. A caller that cannot share is a batch of one.
  */
 export class Batch implements ClaimUsers, WaiterBatch {
-  /** The newest claim, which says how things stand for the waiters. It stays set after the last has ended. */
-  claim!: OwnClaim;
+  /** The newest claim. It stays set after the last has ended. */
+  newest!: OwnClaim;
   /** Those that have not ended, oldest first. */
   private readonly claims: OwnClaim[] = [];
   private readonly waiters: Waiter[] = [];
@@ -49,6 +49,11 @@ export class Batch implements ClaimUsers, WaiterBatch {
     if (batchWindowMs > 0 && !backend.fixedLease && sharesClaims(call)) {
       this.openUntilMonoMs = runtime.clock.now() + batchWindowMs;
     }
+  }
+
+  /** The claim that says how things stand for the waiters. A newer one may be unanswered only since it has just left. */
+  get status(): OwnClaim {
+    return this.claims.find(({ holders }) => holders.length === 0) ?? this.newest;
   }
 
   /** How many callers wait besides those that the store shows. */
@@ -73,7 +78,7 @@ export class Batch implements ClaimUsers, WaiterBatch {
     const mostClaims = call.mode === 'semaphore' ? call.permits + 1 : 1;
     if (claims.length >= mostClaims) return;
     const claim = new BatchClaim<Batch>(keyState, this, call, keyState.connection.runtime.clock.now());
-    claims.push((this.claim = claim));
+    claims.push((this.newest = claim));
     keyState.append(claim);
     claim.enqueue();
   }
@@ -160,7 +165,7 @@ export class Batch implements ClaimUsers, WaiterBatch {
     const { claims } = this;
     if (claims.at(-1) === claim) claims.pop();
     else claims.splice(claims.indexOf(claim), 1);
-    this.claim = claims.at(-1) ?? claim;
+    this.newest = claims.at(-1) ?? claim;
     claim.release();
   }
 }

@@ -107,7 +107,7 @@ export function queueInStore(waiter: Waiter): void {
 
 /** How many callers wait behind `claim` without a claim of their own. */
 function callersBehind(claim: OwnClaim | undefined): number {
-  return claim && claim.batch.claim === claim ? claim.batch.hiddenWaiters : 0;
+  return claim && claim.batch.newest === claim ? claim.batch.hiddenWaiters : 0;
 }
 
 /** Adds to what the store shows the other callers in this application's batches, each as a copy of its claim. */

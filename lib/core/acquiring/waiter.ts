@@ -12,7 +12,7 @@ import { timeoutError } from './timeout-error.js';
 
 /** The batch that a waiter is part of. */
 export interface WaiterBatch {
-  readonly claim: ClaimStatus;
+  readonly status: ClaimStatus;
   withdraw(waiter: Waiter): void;
 }
 
@@ -44,7 +44,7 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
   }
 
   get claim(): ClaimStatus | undefined {
-    return this.batch?.claim;
+    return this.batch?.status;
   }
 
   get opened(): boolean {
