@@ -57,16 +57,16 @@ function redlock(settings?: object): Factory {
   };
 }
 
-function redisSemaphore(options?: object): Factory {
+function redisSemaphore(options?: object, permits?: number): Factory {
   return async (address) => {
-    type Mutex = new (client: Redis, key: string, options?: object) => { acquire: Work; release: Work };
-    const { Mutex } = await load<{ Mutex: Mutex }>('redis-semaphore');
+    type Lock = new (client: Redis, key: string, ...settings: unknown[]) => { acquire: Work; release: Work };
+    const { Mutex, Semaphore } = await load<{ Mutex: Lock; Semaphore: Lock }>('redis-semaphore');
     const client = new Redis(address);
     return async (key, work) => {
-      const mutex = new Mutex(client, key, options);
-      await mutex.acquire();
+      const lock = permits ? new Semaphore(client, key, permits, options) : new Mutex(client, key, options);
+      await lock.acquire();
       await work();
-      await mutex.release();
+      await lock.release();
     };
   };
 }
@@ -128,7 +128,14 @@ export const PEERS: Readonly<Record<string, Factory>> = {
   'verrou, 1 ms': verrou({ retry: { delay: 1 } }),
 };
 
+export const PEER_PERMITS: Readonly<Record<string, Factory>> = {
+  'redis-semaphore, 3 permits': redisSemaphore(undefined, 3),
+  'redis-semaphore, 3 permits, 1 ms': redisSemaphore({ retryInterval: 1 }, 3),
+};
+
 export const OURS = 'ours';
+export const OUR_PERMITS = 'ours, 3 permits';
+export const OUR_READERS = 'ours, read lock';
 export const FLOOR = 'bare SET NX and delete';
 export const PIPELINED_FLOOR = 'the same, auto-pipelined';
 export const UNBATCHED = 'ours, batchWindow 0';
@@ -141,10 +148,11 @@ const exclusive = (locks: Core.LockService): WithLock => locks.withLock.bind(loc
 export const CONTENDERS: Readonly<Record<string, Factory>> = {
   [OURS]: ours(exclusive),
   [UNBATCHED]: ours(exclusive, { batchWindow: 0 }),
-  'ours, read lock': ours((locks) => locks.withReadLock.bind(locks)),
-  'ours, 3 permits': ours((locks) => (key, work) => locks.withSemaphore(key, 3, work)),
+  [OUR_READERS]: ours((locks) => locks.withReadLock.bind(locks)),
+  [OUR_PERMITS]: ours((locks) => (key, work) => locks.withSemaphore(key, 3, work)),
   [FLOOR]: floor(false),
   [PIPELINED_FLOOR]: floor(true),
   [NO_LOCK]: async () => (_key, work) => work(),
   ...PEERS,
+  ...PEER_PERMITS,
 };

@@ -20,6 +20,9 @@ export interface Load {
   readonly ownKeys?: boolean;
   /** Each caller's pause between its turns. */
   readonly pauseMs?: number;
+  /** Each caller makes one call, this long after the one before, whether or not that has ended. */
+  readonly oneCallEveryMs?: number;
+  readonly keysPerCall?: number;
   /** The callers arrive over this time, and wait behind a holder that never lets go. */
   readonly idleArrivalMs?: number;
 }

@@ -41,34 +41,25 @@ function table(head: readonly string[], rows: readonly (readonly string[])[]): s
   return [head, head.map(() => '---'), ...rows].map((cells) => `| ${cells.join(' | ')} |`).join('\n');
 }
 
-function goalRows(outcome: Outcome): string[][] {
-  const { goal, title } = outcome.scenario;
-  if (goal?.of !== 'changesPerSecond') return goal ? goalRow(outcome, title, goal) : [];
-  // A fair lock changes holder more often by its nature, so the price of that stands beside it.
-  return [
-    ...goalRow(outcome, `${title}, changes of holder`, goal),
-    ...goalRow(outcome, `${title}, sections`, { of: 'sectionsPerSecond', rivals: goal.rivals }),
-  ];
-}
-
-function goalRow(outcome: Outcome, title: string, goal: Goal): string[][] {
-  const ours = medianOf(outcome, OURS, goal.of);
+function goalRow(outcome: Outcome, goal: Goal): string[] {
+  const title = [outcome.scenario.title, goal.about ?? []].flat().join(', ');
+  const contender = goal.ours ?? OURS;
+  const ours = medianOf(outcome, contender, goal.of);
   if ('atMost' in goal) {
-    return [
-      [title, `${show(ours)} commands/s`, '', '', `≤ ${goal.atMost}`, ours <= goal.atMost ? 'met' : '**missed**'],
-    ];
+    const figure = goal.of === 'longestWaitMs' ? `longest wait ${show(ours)} ms` : `${show(ours)} commands/s`;
+    return [title, figure, '', '', `≤ ${show(goal.atMost)}`, ours <= goal.atMost ? 'met' : '**missed**'];
   }
   const figureOf = (name: string): number => medianOf(outcome, name, goal.of);
   const rival = goal.rivals
     .filter((name) => outcome.samples.has(name))
     .reduce((best, name) => (figureOf(name) > figureOf(best) ? name : best));
   const ratio = ours / figureOf(rival);
-  const [ourRounds, rivalRounds] = [roundsOf(outcome, OURS, goal.of), roundsOf(outcome, rival, goal.of)];
+  const [ourRounds, rivalRounds] = [roundsOf(outcome, contender, goal.of), roundsOf(outcome, rival, goal.of)];
   const least = Math.min(...ourRounds) / Math.max(...rivalRounds);
   const most = Math.max(...ourRounds) / Math.min(...rivalRounds);
   const verdict = goal.atLeast === undefined ? ['', ''] : [`≥ ${goal.atLeast}×`, verdictOn(goal.atLeast, least, most)];
   const ratios = `${show(ratio)}× (${show(least)}–${show(most)})`;
-  return [[title, `${show(ours)}/s`, `${show(figureOf(rival))}/s (${rival})`, ratios, ...verdict]];
+  return [title, `${show(ours)}/s`, `${show(figureOf(rival))}/s (${rival})`, ratios, ...verdict];
 }
 
 /** A noisy spell in two of a rival's rounds would be enough to pass a goal by the medians. */
@@ -78,7 +69,7 @@ function verdictOn(atLeast: number, least: number, most: number): string {
 }
 
 function details({ scenario, samples }: Outcome): string {
-  const { load, goal } = scenario;
+  const { load, goals = [] } = scenario;
   const columns: [string, (sample: Sample) => number][] = load.idleArrivalMs
     ? [['Commands/s', (sample) => sample.commandsPerSecond]]
     : [
@@ -90,7 +81,8 @@ function details({ scenario, samples }: Outcome): string {
           (sample) => Math.round((100 * sample.commandsPerSecond) / sample.sectionsPerSecond) / 100,
         ],
       ];
-  if (goal?.of === 'changesPerSecond') columns.unshift(['Changes of holder/s', (sample) => sample.changesPerSecond]);
+  if (goals.some(({ of }) => of === 'changesPerSecond'))
+    columns.unshift(['Changes of holder/s', (sample) => sample.changesPerSecond]);
   const rows = [...samples].map(([name, runs]) => [name, ...columns.map(([, read]) => withRange(runs.map(read)))]);
   return `## ${scenario.title}\n\n${table(['', ...columns.map(([name]) => name)], rows)}`;
 }
@@ -100,9 +92,10 @@ export function summary(outcomes: readonly Outcome[]): string {
   const checked = outcomes
     .flatMap(({ samples }) => [...samples.values()].flat())
     .flatMap((run) => run.lostUpdates ?? []);
+  const rows = outcomes.flatMap((outcome) => (outcome.scenario.goals ?? []).map((goal) => goalRow(outcome, goal)));
   const lost = checked.reduce((sum, count) => sum + Math.abs(count), 0);
   return [
-    table(['Work', 'Ours', 'Compared with', 'Ratio', 'Goal', ''], outcomes.flatMap(goalRows)),
+    table(['Work', 'Ours', 'Compared with', 'Ratio', 'Goal', ''], rows),
     `Lost updates in the ${checked.length} runs in which processes share a counter: ${lost}.`,
   ].join('\n\n');
 }

@@ -1,15 +1,33 @@
-import { CURATOR, FLOOR, NO_LOCK, OURS, PEERS, PIPELINED_FLOOR, RENEWING_PEERS, UNBATCHED } from './contenders.js';
+import {
+  CURATOR,
+  FLOOR,
+  NO_LOCK,
+  OUR_PERMITS,
+  OUR_READERS,
+  OURS,
+  PEER_PERMITS,
+  PEERS,
+  PIPELINED_FLOOR,
+  RENEWING_PEERS,
+  UNBATCHED,
+} from './contenders.js';
 import type { Load } from './job.js';
 import type { StoreName } from './stores.js';
 
 /** A ratio of ours to the best of `rivals`, or a ceiling for ours alone. */
-export type Goal =
+export type Goal = {
+  /** Tells a scenario's goals apart. */
+  readonly about?: string;
+  /** Which of our contenders it is for. Default: the exclusive lock. */
+  readonly ours?: string;
+} & (
   | {
       readonly of: 'sectionsPerSecond' | 'changesPerSecond';
       readonly rivals: readonly string[];
       readonly atLeast?: number;
     }
-  | { readonly of: 'commandsPerSecond'; readonly atMost: number };
+  | { readonly of: 'commandsPerSecond' | 'longestWaitMs'; readonly atMost: number }
+);
 
 export interface Scenario {
   /** For the command line. */
@@ -18,7 +36,7 @@ export interface Scenario {
   readonly store: StoreName;
   readonly load: Load;
   readonly contenders: readonly string[];
-  readonly goal?: Goal;
+  readonly goals?: readonly Goal[];
   readonly warmUpMs?: number;
   readonly measureMs?: number;
 }
@@ -34,6 +52,18 @@ const faster = (atLeast?: number, rivals = renewing): Goal => ({ of: 'sectionsPe
 /** Java needs this long to compile its hot paths. */
 const JAVA = { warmUpMs: 8000, measureMs: 3000 };
 
+/** Calls that come more often than a round trip could serve them. */
+const steady = (name: string, server: string, store: StoreName): Scenario => ({
+  name,
+  title: `One process, 50 calls/s on one key, ${server} 80 ms away`,
+  store,
+  load: { processes: 1, callers: 400, section: 'empty', oneCallEveryMs: 20 },
+  contenders: [OURS],
+  goals: [{ of: 'longestWaitMs', atMost: 1000 }],
+  warmUpMs: 0,
+  measureMs: 9500,
+});
+
 export const SCENARIOS: readonly Scenario[] = [
   {
     name: 'hot',
@@ -41,7 +71,7 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'redis',
     load: hot,
     contenders: [...everyone, UNBATCHED],
-    goal: faster(2),
+    goals: [faster(2)],
   },
   {
     name: 'paced',
@@ -49,7 +79,7 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'redis',
     load: { ...hot, pauseMs: 5 },
     contenders: everyone,
-    goal: faster(6),
+    goals: [faster(8)],
   },
   {
     name: 'crowd',
@@ -57,7 +87,7 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'redis',
     load: { ...hot, callers: 250 },
     contenders: everyone,
-    goal: faster(3),
+    goals: [faster(3)],
   },
   {
     name: 'slow',
@@ -65,7 +95,7 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'redis',
     load: { ...hot, section: 'slow' },
     contenders: [...everyone, NO_LOCK],
-    goal: faster(0.95, [NO_LOCK]),
+    goals: [faster(0.95, [NO_LOCK])],
   },
   {
     name: 'few',
@@ -73,7 +103,11 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'redis',
     load: { ...hot, callers: 1 },
     contenders: everyone,
-    goal: { of: 'changesPerSecond', rivals: renewing, atLeast: 4 },
+    // A fair lock changes holder more often by its nature, so the price of that stands beside it.
+    goals: [
+      { about: 'changes of holder', of: 'changesPerSecond', rivals: renewing, atLeast: 4 },
+      { about: 'sections', ...faster(0.5) },
+    ],
   },
   {
     name: 'alone',
@@ -81,7 +115,7 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'redis',
     load: { processes: 1, callers: 1, section: 'empty' },
     contenders: uncontended,
-    goal: faster(0.8, [FLOOR]),
+    goals: [faster(0.8, [FLOOR])],
   },
   {
     name: 'spread',
@@ -89,7 +123,7 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'redis',
     load: { processes: 1, callers: 64, section: 'empty', ownKeys: true },
     contenders: [OURS, FLOOR, PIPELINED_FLOOR, ...uncontended.slice(2)],
-    goal: faster(1, [FLOOR]),
+    goals: [faster(1.2, [FLOOR])],
   },
   {
     name: 'idle',
@@ -98,7 +132,7 @@ export const SCENARIOS: readonly Scenario[] = [
     load: { processes: 4, callers: 250, section: 'empty', idleArrivalMs: 5000 },
     // Retrying each millisecond only makes a peer's figure worse.
     contenders: everyone.filter((name) => !name.endsWith('1 ms')),
-    goal: { of: 'commandsPerSecond', atMost: 100 },
+    goals: [{ of: 'commandsPerSecond', atMost: 100 }],
     warmUpMs: 5500,
     measureMs: 5000,
   },
@@ -108,7 +142,7 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'zookeeper',
     load: { ...hot, section: 'file' },
     contenders: [OURS, CURATOR, UNBATCHED],
-    goal: faster(15, [CURATOR]),
+    goals: [faster(15, [CURATOR])],
     ...JAVA,
   },
   {
@@ -117,7 +151,7 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'zookeeper',
     load: { processes: 1, callers: 1, section: 'file' },
     contenders: [OURS, CURATOR],
-    goal: faster(0.8, [CURATOR]),
+    goals: [faster(0.8, [CURATOR])],
     ...JAVA,
   },
   {
@@ -126,14 +160,31 @@ export const SCENARIOS: readonly Scenario[] = [
     store: 'redis over a slow link',
     load: hot,
     contenders: [OURS, 'redis-semaphore', 'redis-semaphore, 1 ms', 'redlock, 1 ms', 'redlock-universal, 1 ms', NO_LOCK],
-    goal: faster(),
+    goals: [faster()],
   },
   {
     name: 'shared',
-    title: 'Read locks and semaphores, 4 × 16, a GET',
+    title: 'Shared, 4 × 16, a GET',
     store: 'redis',
     load: { ...hot, section: 'get' },
-    contenders: ['ours, read lock', 'ours, 3 permits'],
+    contenders: [OUR_PERMITS, OUR_READERS, OURS, ...Object.keys(PEER_PERMITS)],
+    goals: [
+      { about: '3 permits', ours: OUR_PERMITS, ...faster(1, [OURS]) },
+      { about: '3 permits', ours: OUR_PERMITS, ...faster(2, Object.keys(PEER_PERMITS)) },
+      { about: 'readers', ours: OUR_READERS, ...faster(undefined, [OURS]) },
+    ],
+  },
+  steady('distant', 'Redis', 'distant redis'),
+  steady('zookeeper-distant', 'ZooKeeper', 'distant zookeeper'),
+  steady('postgres-distant', 'PostgreSQL', 'distant postgres'),
+  {
+    name: 'many-keys',
+    title: '400 free keys in one call, Redis 80 ms away',
+    store: 'distant redis',
+    load: { processes: 1, callers: 1, section: 'empty', keysPerCall: 400 },
+    contenders: [OURS],
+    // Less than a fourth round trip would take.
+    goals: [{ of: 'longestWaitMs', atMost: 320 }],
   },
   {
     name: 'postgres-hot',

@@ -2,8 +2,6 @@ import { Redis } from 'ioredis';
 import { DataSource } from 'typeorm';
 import { ask, startPostgres, startProxy, startRedis, startZooKeeper } from '../test/support/index.js';
 
-export type StoreName = 'redis' | 'redis over a slow link' | 'zookeeper' | 'postgres';
-
 /** A server that the benchmark started. */
 export interface Store {
   readonly address: string;
@@ -15,19 +13,16 @@ export interface Store {
   stop(): Promise<void>;
 }
 
-async function redis(oneWayDelayMs: number): Promise<Store> {
+async function redis(): Promise<Store> {
   const server = await startRedis();
   const client = new Redis(server.url);
-  const proxy = oneWayDelayMs > 0 ? await startProxy(server.url) : undefined;
-  proxy?.delay(oneWayDelayMs);
   return {
-    address: proxy?.url ?? server.url,
+    address: server.url,
     version: `Redis ${/redis_version:(\S+)/.exec(await client.info('server'))?.[1]}`,
     commands: async () => Number(/total_commands_processed:(\d+)/.exec(await client.info('stats'))?.[1]),
     counter: async (key) => parseInt((await client.get(`counter:${key}`)) ?? '0'),
     async stop() {
       client.disconnect();
-      await proxy?.stop();
       await server.stop();
     },
   };
@@ -64,9 +59,22 @@ async function postgres(): Promise<Store> {
   };
 }
 
-export const START_STORE: Readonly<Record<StoreName, () => Promise<Store>>> = {
-  redis: () => redis(0),
-  'redis over a slow link': () => redis(1),
+/** The same store, behind a proxy that holds everything up. */
+const delayed = (start: () => Promise<Store>, oneWayMs: number) => async (): Promise<Store> => {
+  const store = await start();
+  const proxy = await startProxy(store.address);
+  proxy.delay(oneWayMs);
+  return { ...store, address: proxy.url, stop: () => proxy.stop().then(() => store.stop()) };
+};
+
+export const START_STORE = {
+  redis,
   zookeeper,
   postgres,
+  'redis over a slow link': delayed(redis, 1),
+  'distant redis': delayed(redis, 40),
+  'distant zookeeper': delayed(zookeeper, 40),
+  'distant postgres': delayed(postgres, 40),
 };
+
+export type StoreName = keyof typeof START_STORE;

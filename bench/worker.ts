@@ -49,6 +49,8 @@ class Run {
     const { job, tally, window } = this;
     const id = job.index * job.callers + index + 1;
     const key = job.ownKeys ? `${job.key}:${id}` : job.key;
+    // Only ours is given several.
+    const keys = job.keysPerCall ? (Array.from({ length: job.keysPerCall }, (_, n) => `${key}:${n}`) as never) : key;
     const caller: Run['callers'][number] = { askedAtMs: undefined, served: false };
     this.callers.push(caller);
     const work = async (): Promise<void> => {
@@ -67,16 +69,18 @@ class Run {
       tally.longestWaitMs = Math.max(tally.longestWaitMs, waitedMs);
     };
     if (job.idleArrivalMs) await sleep((job.idleArrivalMs * index) / job.callers);
+    if (job.oneCallEveryMs) await sleep(job.oneCallEveryMs * index);
     for (let now = sharedNowMs(); now < window.toMs; now = sharedNowMs()) {
       // A caller whose library gave up is still waiting.
       caller.askedAtMs ??= now;
       try {
-        await this.withLock(key, work);
+        await this.withLock(keys, work);
       } catch (error) {
         // A peer throws when it runs out of retries. Ours has no reason to, so that ends the run.
         if (job.contender.startsWith(OURS)) throw error;
         continue;
       }
+      if (job.oneCallEveryMs) return;
       if (job.pauseMs) await sleep(job.pauseMs);
     }
   }
