@@ -15,6 +15,8 @@ export interface ServerSpec {
   unprivileged?: boolean;
   /** What `stop` sends. Defaults to SIGKILL, since the data is about to be deleted. */
   stopSignal?: NodeJS.Signals;
+  /** For a server whose processes are not all in its process group. */
+  childrenLeaveGroup?: boolean;
   url(server: ManagedServer): string;
   /** Fills the empty `dir`: before the first start, and before a restart without data. */
   prepare?(server: ManagedServer): void | Promise<void>;
@@ -86,8 +88,8 @@ export class ManagedServer implements AsyncDisposable {
   /** Ends the server (kill -9 by default). Its port and data stay, for `restart`. */
   async kill(signal: NodeJS.Signals = 'SIGKILL'): Promise<void> {
     if (!this.current) return;
-    const { child, ended } = this.current;
-    signalAll(child, signal);
+    const { ended } = this.current;
+    this.signal(signal);
     // A paused server acts on a signal only once it runs again.
     if (signal !== 'SIGKILL') this.resume();
     await ended;
@@ -117,11 +119,11 @@ export class ManagedServer implements AsyncDisposable {
 
   /** Freezes the server with SIGSTOP: connections stay open, and get no answer. */
   pause(): void {
-    if (this.current) signalAll(this.current.child, 'SIGSTOP');
+    this.signal('SIGSTOP');
   }
 
   resume(): void {
-    if (this.current) signalAll(this.current.child, 'SIGCONT');
+    this.signal('SIGCONT');
   }
 
   /** Ends the server for good, and deletes its data. */
@@ -132,6 +134,10 @@ export class ManagedServer implements AsyncDisposable {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.stop();
+  }
+
+  private signal(signal: NodeJS.Signals): void {
+    if (this.current) signalAll(this.current.child, signal, this.spec.childrenLeaveGroup ?? false);
   }
 
   private spawn(program: string, args: string[]): { child: ChildProcess; ended: Promise<unknown> } {

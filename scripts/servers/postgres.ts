@@ -30,6 +30,7 @@ export async function startPostgres(options: PostgresServerOptions = {}): Promis
     name: 'postgres',
     port,
     unprivileged: true,
+    childrenLeaveGroup: true,
     stopSignal: 'SIGQUIT',
     url: ({ port }) => `postgres://postgres@${LOOPBACK}:${port}/postgres`,
     prepare: (server) =>

@@ -39,13 +39,13 @@ export function isRunning(child: ChildProcess): child is ChildProcess & { pid: n
   return child.pid !== undefined && child.exitCode === null && child.signalCode === null;
 }
 
-/** Signals a supervised child's process group, and its children too, since PostgreSQL's leave the group. */
-export function signalAll(child: ChildProcess, signal: NodeJS.Signals): void {
+/** Signals a supervised child's process group. Finding children that have left it blocks this process for a while. */
+export function signalAll(child: ChildProcess, signal: NodeJS.Signals, childrenLeaveGroup = true): void {
   if (!isRunning(child)) return;
   // Frozen first, so that it cannot fork between the listing and the signal.
   if (signal === 'SIGSTOP' || signal === 'SIGKILL') child.kill('SIGSTOP');
-  const listing = spawnSync('pgrep', ['-P', String(child.pid)], { encoding: 'utf8' });
-  const children = listing.error ? [] : listing.stdout.split('\n').filter(Boolean).map(Number);
+  const listing = childrenLeaveGroup && spawnSync('pgrep', ['-P', String(child.pid)], { encoding: 'utf8' });
+  const children = !listing || listing.error ? [] : listing.stdout.split('\n').filter(Boolean).map(Number);
   for (const pid of [-child.pid, ...children]) {
     try {
       process.kill(pid, signal);
