@@ -30,15 +30,17 @@ local lease, tail = tonumber(leaseText), ring[4]
 local expiry = math.max(now + lease, tonumber(before))
 local expiryText, isLast = string.format('%.0f', expiry), expiry > tonumber(lastText)
 if expiry < due then dueText = expiryText end
+if isLast then lastText = expiryText end
 count = string.format('%d', count + 1)
 local written = redis.pcall('HSET', key,
   id, request .. ' 0 ' .. nowText .. ' ' .. process .. label,
   '>' .. tail, id, '<' .. id, tail, '>' .. id, '-', '<-', id,
   ownerField, string.format('%s %s %.0f %s', expiryText, count, sum + tonumber(sub(id, 22), 36), granted),
-  '#', '1 ' .. mode .. ' ' .. (head == '-' and id or head) .. ' ' .. dueText .. ' ' .. (isLast and expiryText or lastText))
+  '#', '1 ' .. mode .. ' ' .. (head == '-' and id or head) .. ' ' .. dueText .. ' ' .. lastText)
 if written ~= 3 then break end
 if isLast then call('PEXPIREAT', key, expiryText) end
-results[first] = string.format('q%d %s', math.min(due - now, lease), count) .. (sub(tail, 1, 20) == owner and ' ' .. tail or '')
+local ownPrevious = sub(tail, 1, 20) == owner and ' ' .. tail or ''
+results[first] = string.format('q%d %s%s', math.min(due - now, lease), count, ownPrevious)
 `;
 
 /** Only as the first grant of a call, since an earlier one may have been for the same key. */
@@ -69,9 +71,10 @@ results[first] = 1
 `;
 
 /**
- * The Lua for the three most common operations: taking a free key, queuing behind an exclusive holder, and handing a lock
- * to an exclusive waiter. It stores exactly what the general code would, and defines no function, as that costs more
- * than its commands. Each `break` leaves this operation and the later ones to the general code.
+ * The Lua for the three most common operations: taking a free key, queuing behind an exclusive holder, and handing a
+ * lock to an exclusive waiter. It stores exactly what the general code would, and defines no function, as that costs
+ * more than its commands. Each `break` leaves this operation and the later ones to the general code. A claim's id is its
+ * owner's 20 digits, a dot and a counter; `ring-lua.ts` lists the fields.
  *
  * It does not list the caller's lease or compare servers, so it runs only in the mode `s`, which says that the general
  * code has just done both.
