@@ -3,7 +3,7 @@
 // In package.json: "demo": "node scripts/prepare.mjs --build && node --import tsx path/to/demo.ts"
 // Or from another script: import { ensureInstalled } from './prepare.mjs'
 import { spawnSync } from 'node:child_process';
-import { existsSync, readFileSync } from 'node:fs';
+import { existsSync, readdirSync, readFileSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 
@@ -47,12 +47,26 @@ export function ensureInstalled(directory = ROOT) {
 }
 
 /**
- * Installs if needed, and builds dist/.
+ * Whether dist/ is newer than all that it is built from. A folder's time shows that a file has left it.
+ * @returns {boolean}
+ */
+export function isBuilt() {
+  // The build writes this file last.
+  const built = statSync(join(ROOT, 'dist/esm/package.json'), { throwIfNoEntry: false });
+  const sources = readdirSync(join(ROOT, 'lib'), { recursive: true, encoding: 'utf8' }).map((path) =>
+    join('lib', path),
+  );
+  const inputs = ['lib', ...sources, 'package.json', 'package-lock.json', 'tsconfig.json', 'nest-cli.json'];
+  return built !== undefined && inputs.every((path) => statSync(join(ROOT, path)).ctimeMs < built.mtimeMs);
+}
+
+/**
+ * Installs and builds dist/, each if needed.
  * @returns {void}
  */
 export function ensureBuilt() {
   // `npm ci` builds too, through the `prepare` script.
-  if (!ensureInstalled()) npm(ROOT, 'run', '--silent', 'build');
+  if (!ensureInstalled() && !isBuilt()) npm(ROOT, 'run', '--silent', 'build');
 }
 
 if (process.argv[1] === fileURLToPath(import.meta.url)) {

@@ -22,7 +22,7 @@ model Wallet {
 }
 `;
 
-/** A function, so that it shares the tarball of the other projects: packing builds the library twice. */
+/** A function, so that it shares the tarball of the other projects. */
 export function describePrismaProject(packed: () => { scratch: string; tarball: string }) {
   describe.skipIf(lacks('postgres'))('Nest 11 with Prisma and pg alone', () => {
     let dir: string;

@@ -57,9 +57,8 @@ export class Project {
         ...this.options.compilerOptions,
       },
     });
-    const output = await run(this.dir, [process.execPath, 'node_modules/typescript/bin/tsc']).catch(String);
-    const errors = output.split('\n').filter((line) => /error TS/.test(line));
-    this.typeErrors = errors.filter((line) => !/^node_modules\/(?!nestjs-distributed-lock\/)/.test(line));
+    const output = await run(this.dir, [process.execPath, join(__dirname, 'compile.mjs')]);
+    this.typeErrors = output.split('\n').filter(Boolean);
   }
 
   /** Runs a compiled spec under Jest, which has to exit by itself: a connection or timer left open hangs it. */

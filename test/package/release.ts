@@ -1,7 +1,8 @@
 import { once } from 'node:events';
-import { appendFileSync, cpSync, symlinkSync } from 'node:fs';
+import { appendFileSync, cpSync, readdirSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { basename, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
+import { isBuilt } from '../../scripts/prepare.mjs';
 import { ROOT, spawnSupervised } from '../support/index.js';
 
 /** Runs a program to its end and gives what it printed. Rejects, with that, if it fails. */
@@ -32,8 +33,28 @@ function copyWorkingTree(to: string): string {
 export async function pack(scratch: string): Promise<string> {
   const tree = copyWorkingTree(join(scratch, 'packed'));
   symlinkSync(join(ROOT, 'node_modules'), join(tree, 'node_modules'));
-  const output = await run(tree, ['npm', 'pack', '--loglevel=error']);
+  // `npm test` has just built it. The install from git shows that packing builds a tree that has no dist/.
+  const reusesBuild = isBuilt();
+  if (reusesBuild) {
+    cpSync(join(ROOT, 'dist'), join(tree, 'dist'), {
+      recursive: true,
+      filter: (path) => !path.endsWith('.tsbuildinfo'),
+    });
+  }
+  const output = await run(tree, ['npm', 'pack', '--loglevel=error', `--ignore-scripts=${reusesBuild}`]);
   return join(tree, /^\S+\.tgz$/m.exec(output)![0]);
+}
+
+/** Leaves out the development dependencies that only tests use. They are most of the bytes, and `npm ci` has tried them. */
+function keepBuildDependencies(tree: string): void {
+  const read = (...path: string[]) => readFileSync(join(tree, ...path), 'utf8');
+  const files = readdirSync(join(tree, 'lib'), { recursive: true, encoding: 'utf8' });
+  const source = files.flatMap((file) => (file.endsWith('.ts') ? read('lib', file) : [])).join();
+  const isNeeded = (name: string) =>
+    /^(typescript$|@nestjs\/cli$|@types\/)/.test(name) || new RegExp(`(from |import\\(?\\s*)'${name}[/']`).test(source);
+  const manifest = JSON.parse(read('package.json'));
+  for (const name of Object.keys(manifest.devDependencies)) if (!isNeeded(name)) delete manifest.devDependencies[name];
+  writeFileSync(join(tree, 'package.json'), JSON.stringify(manifest));
 }
 
 /** Commits the working tree to a new repository, and gives its URL. */
@@ -42,6 +63,7 @@ export async function publishToGit(scratch: string): Promise<string> {
   // npm installs the development dependencies in its clone before it runs our `prepare`. This keeps their own
   // scripts from running there: the build needs none, and better-sqlite3's compiles for over a minute.
   appendFileSync(join(tree, '.npmrc'), '\nignore-scripts=true\n');
+  keepBuildDependencies(tree);
   const git = (...args: string[]) => run(tree, ['git', ...args], { GIT_CONFIG_GLOBAL: '/dev/null' });
   await git('init');
   await git('add', '.');
