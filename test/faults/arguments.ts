@@ -22,6 +22,7 @@ export const USAGE = `Usage: npm run faults -- [options]
   --control <names>   ${CONTROL_NAMES.join(', ')} or none. Default: both, or none with --backend or --only
   --lease <time>      Default: 3s
   --workers <count>   processes for each run, and one more if a mixed run needs it. Default: 4
+  --pauses <factor>   makes the workers' pauses between calls this many times as long, to save CPU. Default: 1
   --parallel <count>  runs side by side. Default: 4
   --report <file>     writes the report there too
   --verbose           prints each step`;
@@ -48,6 +49,7 @@ export function readArguments(args: string[]) {
       runs: text,
       mixed: text,
       workers: text,
+      pauses: text,
       parallel: text,
       report: text,
       verbose: flag,
@@ -79,6 +81,7 @@ export function readArguments(args: string[]) {
     only: only === undefined ? undefined : readNames('--only', only, FAULTS),
     // With less, the workers' own holds would use up much of the two leases that recovery may take.
     leaseMs: parseDuration('--lease', values.lease ?? '3s', { minMs: 2000 }),
+    pauses: parseCount('--pauses', values.pauses ?? 1),
     workers: parseCount('--workers', values.workers ?? 4, 3),
   };
 }

@@ -35,7 +35,7 @@ class Campaign {
   }
 
   private async run(plan: Plan): Promise<Outcome> {
-    const { leaseMs, only, verbose, total = Infinity } = this.settings;
+    const { leaseMs, pauses, only, verbose, total = Infinity } = this.settings;
     const { name, control, backend, isMixed } = plan;
     const enough = join(this.dir, 'enough');
     const onStep = (step: Step) => {
@@ -51,7 +51,7 @@ class Campaign {
       console.error(`${name}: starting`);
       const dataUrl = await this.pool.createDatabase(TARGETS[backend].data);
       const shared = { releasedDir: isMixed ? this.dir : undefined, stopFile: control ? undefined : enough };
-      const result = await launch({ ...plan, ...shared, leaseMs, only, dataUrl }, { onStep, onReady });
+      const result = await launch({ ...plan, ...shared, leaseMs, pauses, only, dataUrl }, { onStep, onReady });
       const [good, bad] = control ? ['failed, as it must', 'DID NOT FAIL AS IT MUST'] : ['passed', 'FAILED'];
       console.error(`${name}: ${result.asExpected ? good : `${bad}\n${explain(result)}`}`);
       return { plan, result };

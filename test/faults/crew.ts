@@ -7,6 +7,9 @@ import type { RunningTarget } from './targets/target.js';
 import { WORK_KINDS } from './work-kinds.js';
 import type { Job, Order } from './worker.js';
 
+/** A worker is mostly idle, and V8 would use that time for collections that cost more than its work. */
+const NODE_ARGS = ['--no-memory-reducer'];
+
 /** A worker process, with links to the store that no other shares. */
 export interface Worker {
   name: string;
@@ -53,7 +56,7 @@ export class Crew implements AsyncDisposable {
     const drivers = [...new Set([job.spec.driver, spec.driver])];
     const file = await (this.bundles[program] ??= bundleWorker(this.dir.path, program, drivers, releasedDir));
     const env = { NODE_PATH: join(ROOT, 'node_modules') };
-    const child = startChild<string>(file, { args: [JSON.stringify(job)], env });
+    const child = startChild<string>(file, { args: [JSON.stringify(job)], env, nodeArgs: NODE_ARGS });
     const worker = { name, isReleased, child, proxies, order: (order: Order) => child.send(order) };
     this.all.push(worker);
     await child.next((message) => message === 'ready', 90_000);

@@ -16,7 +16,7 @@ export async function launch(options: RunOptions, hooks: Partial<RunHooks> = {})
     cwd: ROOT,
     // Linux shares the CPU by session. In their parent's, all runs together would get as much as one of their workers.
     detached: true,
-    execArgv: ['--import', 'tsx'],
+    execArgv: ['--import', 'tsx', '--no-memory-reducer'],
     serialization: 'advanced',
     stdio: ['ignore', 'ignore', 'pipe', 'ipc'],
   });

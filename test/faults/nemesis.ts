@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { until } from '../support/index.js';
 import { callsOf } from './checks/calls.js';
-import { recoveryOf } from './checks/progress.js';
+import { recoveryOf, unmetKeys } from './checks/progress.js';
 import type { Crew, Worker } from './crew.js';
 import { entriesOf, type Entry, type HistoryReader, type Journal, monoMs } from './history.js';
 import type { Step, StoreFault } from './schedule.js';
@@ -27,11 +27,20 @@ const PATIENCE_LEASES = 10;
 export async function awaitProgress({ journal, reader, leaseMs }: Stage, step: number, workers: Worker[]) {
   const clear = journal.record({ type: 'clear', step, workers: workers.map(({ name }) => name) });
   // Each must get some lock, and one is enough for all kinds of lock.
-  for (const [index, worker] of workers.entries())
-    worker.order({ hurry: index === step % workers.length ? 'all' : [] });
+  const busiest = workers[step % workers.length]!;
+  for (const worker of workers) worker.order({ hurry: worker === busiest ? 'all' : [] });
   // Far enough back to include the calls that were already waiting.
   const start = reader.entries.findLastIndex(({ at }) => at < clear.at - 5 * leaseMs) + 1;
-  const hasRecovered = () => recoveryOf(clear, callsOf(reader.read(start)), GOALS).ms < Infinity;
+  let hurriedAt = clear.at;
+  const hasRecovered = () => {
+    const calls = callsOf(reader.read(start));
+    if (recoveryOf(clear, calls, GOALS).ms < Infinity) return true;
+    // A call may succeed and meet no goal, as when its holder throws on purpose. Its pause must not count as recovery.
+    if (monoMs() - hurriedAt < 0.4 * leaseMs) return false;
+    hurriedAt = monoMs();
+    busiest.order({ hurry: unmetKeys(clear, calls, GOALS) });
+    return false;
+  };
   await until(hasRecovered, { what: 'progress', timeoutMs: PATIENCE_LEASES * leaseMs, intervalMs: 150 });
 }
 

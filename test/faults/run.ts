@@ -24,6 +24,8 @@ export interface RunOptions {
   seed: string;
   leaseMs: number;
   workers: number;
+  /** Multiplies the workers' pauses between calls. */
+  pauses?: number;
   /** An empty database for the counters. */
   dataUrl: string;
   /** The run ends at whichever limit comes first. With neither, it has each kind of fault once. */
@@ -103,7 +105,7 @@ function watchForStalls(journal: Journal): Disposable {
 
 /** Starts a store and workers, puts them through the seed's faults, and judges what happened. */
 export async function runFaults(options: RunOptions, hooks: RunHooks): Promise<RunResult> {
-  const { seed, leaseMs, control, dataUrl, releasedDir } = options;
+  const { seed, leaseMs, control, dataUrl, releasedDir, pauses } = options;
   await using target = await TARGETS[options.backend].start();
   // Loading a driver blocks this process, and so every link. It must not happen among the faults.
   await (await buildBackend(target.spec)).close?.();
@@ -116,7 +118,7 @@ export async function runFaults(options: RunOptions, hooks: RunHooks): Promise<R
   using journal = new Journal(historyDir, 'runner');
   using _watch = watchForStalls(journal);
   const reader = new HistoryReader(historyDir);
-  const job = { seed, leaseMs, dataUrl, historyDir, releasedDir, fenced: control !== 'unfenced' };
+  const job = { seed, leaseMs, dataUrl, historyDir, releasedDir, pauses, fenced: control !== 'unfenced' };
   const driver = control === 'broken' ? join(__dirname, 'drivers/broken.ts') : undefined;
   await using crew = new Crew(target, job, journal, reader, driver);
   const workers = [];

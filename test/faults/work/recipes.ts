@@ -21,7 +21,7 @@ export class Locks extends RecipeLocker {
 }
 
 /** Each recipe has one round in this time. */
-const CYCLE_MS = leases(2);
+const CYCLE_MS = leases(2 * (job.pauses ?? 1));
 
 /** The cycle after the last fault. It has keys of its own and no short waits, so each recipe must succeed in it. */
 const LAST = 0;

@@ -8,6 +8,8 @@ export interface Job {
   dataUrl: string;
   historyDir: string;
   leaseMs: number;
+  /** Multiplies the pauses between calls. */
+  pauses?: number;
   fenced: boolean;
 }
 
