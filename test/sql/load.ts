@@ -145,7 +145,11 @@ export async function pagesUnderSnapshot(url: string, count: number) {
   const dump = admin.createQueryRunner();
   await dump.startTransaction('REPEATABLE READ');
   await dump.query('SELECT 1');
-  for (let i = 0; i < count; i++) await take();
+  for (let i = 0; i < count; i++) {
+    await take();
+    // As autovacuum does, at a time of its own. The statistics then count almost no rows.
+    if (i === count / 2) await admin.query('VACUUM ANALYZE distributed_lock_claims, distributed_lock_tickets');
+  }
   const after = await pagesPerLock();
   await dump.rollbackTransaction().finally(() => dump.release());
   return { before, after };

@@ -4,7 +4,7 @@ import type { ClaimRequest, DriverHost, FailureKind, StoreDriver } from '../../s
 import { clockOf } from '../../store/clock.js';
 import { EVICTED } from '../../store/contract.js';
 import type { ClaimInfo, LockState, LockTarget, Owner, StoreContext } from '../../store/contract.js';
-import { CounterPages } from './counter-pages.js';
+import { CounterPages, PREFER_INDEXES } from './counter-pages.js';
 import { HotQueues } from './hot-queues.js';
 import { checkRow, LocalQueue, type OwnClaim } from './local-queue.js';
 import { Poll } from './poll.js';
@@ -110,8 +110,12 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
     const { check, removal, released } = releaseSteps(sql, releases, this.runner.dialect);
     const probes = this.pings > 0 ? [probeOf(this.context.owner)] : [];
     const newClaims = [...enqueues.filter((own) => !this.unseen.has(own)), ...probes];
-    const { locks, inserts, slot } = sql.enqueue(newClaims, this.counters.mayKeepOldVersions(sentAtMonoMs));
-    const drawn = slot !== undefined && this.runner.dialect.name === 'postgres';
+    const postgres = this.runner.dialect.name === 'postgres';
+    const oldVersions = postgres && this.counters.mayKeepOldVersions(sentAtMonoMs);
+    const planned = <T>(steps: T[]): (T | string)[] =>
+      oldVersions && steps.length > 0 ? [PREFER_INDEXES, ...steps] : steps;
+    const { locks, inserts, slot } = sql.enqueue(newClaims, oldVersions);
+    const drawn = postgres && slot !== undefined;
     const place = drawn ? this.counters.noteDraw(selectPlace(this.runner.tables, slot), slot, sentAtMonoMs) : undefined;
     const transaction = [
       check,
@@ -129,8 +133,8 @@ export class ClaimDriver implements StoreDriver<Reply, Data> {
     const sweep = upkeep.sweepIfDue(sql, sentAtMonoMs);
     const server = transaction.length + poll.selects.length > 0 ? this.quiet.question() : undefined;
     await this.runner.send({
-      transaction,
-      after: [...poll.selects, stored, sweep, server, place].filter((step) => step !== undefined),
+      transaction: planned(transaction),
+      after: planned([...poll.selects, stored, sweep, server, place].filter((step) => step !== undefined)),
     });
     return { released, lookedUp, stored, sweep, server, poll };
   }

@@ -1,5 +1,11 @@
 import { select, type Select } from './script.js';
 
+/**
+ * PostgreSQL's statistics count only live rows, so it would read a whole table of old versions. A statement that has no
+ * index then looks costly, and would be compiled.
+ */
+export const PREFER_INDEXES = 'SET LOCAL enable_seqscan = off; SET LOCAL jit = off';
+
 const DRAWS_PER_LOOK = 16;
 
 /** A page takes about 200 versions of a counter, so one whose old versions are kept moves within this many looks. */

@@ -10,7 +10,7 @@ export interface Select {
 /** As `Script`, with each `SELECT` as an object that receives its rows. */
 export interface Steps {
   readonly transaction?: readonly (string | Select)[];
-  readonly after?: readonly Select[];
+  readonly after?: readonly (string | Select)[];
   /** The counter that the transaction locks, if any. */
   readonly slot?: number;
 }
