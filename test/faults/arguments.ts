@@ -16,7 +16,7 @@ export const USAGE = `Usage: npm run faults -- [options]
   --total <count>     all runs go side by side until they have had this many faults together
   --duration <time>   how long each run goes on, such as 90s or 10m
   --runs <count>      runs for each back end, each with its own servers and schedule. Default: 1
-  --mixed <count>     in this many of those, half of the workers are the released version. Default: 0
+  --mixed <names>     adds a run on each of these back ends, in which half of the workers are the released version
   --seed <text>       repeats a schedule. Default: a new one
   --only <kinds>      ${FAULTS.map(slug).join(', ')}
   --control <names>   ${CONTROL_NAMES.join(', ')} or none. Default: both, or none with --backend or --only
@@ -57,8 +57,8 @@ export function readArguments(args: string[]) {
     },
   });
   const { backend, faults, duration, only, total } = values;
-  const [runs, mixed] = [parseCount('--runs', values.runs ?? 1), parseCount('--mixed', values.mixed ?? 0, 0)];
-  if (mixed > runs) throw new Error(`--mixed is ${mixed}, but each back end has only --runs ${runs}.`);
+  const mixed = values.mixed === undefined ? [] : readNames('--mixed', values.mixed, TARGET_NAMES);
+  const runs = parseCount('--runs', values.runs ?? 1, mixed.length > 0 ? 0 : 1);
   if (total !== undefined && (faults ?? values.parallel) !== undefined) {
     throw new Error(
       '--total shares the faults among runs that all go side by side. Leave out --faults and --parallel.',

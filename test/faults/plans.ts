@@ -14,17 +14,16 @@ export interface Plan extends Pick<RunOptions, 'backend' | 'seed' | 'workers' | 
 export function plansOf(settings: Settings): Plan[] {
   const { backends, controls, runs, mixed, seed, workers, faults, total, durationMs } = settings;
   const first = backends[0]!;
-  const runsOn = (backend: Plan['backend']) =>
-    Array.from({ length: runs }, (_, index): Plan => {
-      const isMixed = index >= runs - mixed;
-      const title = TARGETS[backend].title + (isMixed ? ', mixed' : '');
-      const own = runs === 1 ? { name: title, seed } : { name: `${title} #${index + 1}`, seed: `${seed}.${index + 1}` };
-      const limits = { faults: faults ?? total, durationMs };
-      // Two halves need an even number.
-      return { ...own, ...limits, title, backend, isMixed, workers: workers + (isMixed ? workers % 2 : 0) };
-    });
+  const planOf = (backend: Plan['backend'], number: number, isMixed: boolean): Plan => {
+    const title = TARGETS[backend].title + (isMixed ? ', mixed' : '');
+    const own = number === 1 ? { name: title, seed } : { name: `${title} #${number}`, seed: `${seed}.${number}` };
+    const limits = { faults: faults ?? total, durationMs };
+    // Two halves need an even number.
+    return { ...own, ...limits, title, backend, isMixed, workers: workers + (isMixed ? workers % 2 : 0) };
+  };
   return [
-    ...backends.flatMap(runsOn),
+    ...backends.flatMap((backend) => Array.from({ length: runs }, (_, index) => planOf(backend, index + 1, false))),
+    ...mixed.map((backend) => planOf(backend, runs + 1, true)),
     // One fault of each kind is enough for a control to fail.
     ...controls.map((control): Plan => {
       const title = `Control: ${TARGETS[first].title}, ${CONTROL_TITLES[control]}`;

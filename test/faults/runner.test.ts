@@ -71,13 +71,13 @@ describe('the arguments', () => {
 });
 
 describe('several runs on a back end', () => {
-  const args = ['--backend', 'redis', '--runs', '3', '--mixed', '1', '--total', '90', '--seed', '5'];
+  const args = ['--backend', 'redis', '--runs', '2', '--mixed', 'redis', '--total', '90', '--seed', '5'];
   const settings = readArguments(args);
   const plans = plansOf(settings);
 
-  it('have a schedule each, and only as many are mixed as was asked', () => {
+  it('have a schedule each, and the mixed one comes on top', () => {
     expect(plans.map(({ seed, isMixed }) => [seed, isMixed])).toEqual([
-      ['5.1', false],
+      ['5', false],
       ['5.2', false],
       ['5.3', true],
     ]);
