@@ -14,10 +14,18 @@ import { explain, type Outcome, reportOn } from './report.js';
 import { describeStep, type Step } from './schedule.js';
 import { TARGETS } from './targets/index.js';
 
+/** Waits for a turn, and gives the way to end it. `ends` gets a promise of that end at once. */
+function turnAt(throttle: Throttle, ends: Promise<void>[] = []): Promise<() => void> {
+  return new Promise((resolve) => ends.push(throttle.run(() => new Promise((end) => resolve(end)))));
+}
+
 /** The runs of one command, and what they share. */
 class Campaign {
   private readonly pool = new ServerPool();
+  /** Starting takes all the CPU that it can get. So few runs start at once, and those that have wait for the others. */
   private readonly starting = new Throttle(2 * availableParallelism());
+  /** A worker's first calls cost many times what later ones do, so few runs begin to work at once. */
+  private readonly warming = new Throttle(availableParallelism());
   private readonly starts: Promise<void>[] = [];
   private faults = 0;
 
@@ -38,14 +46,17 @@ class Campaign {
     const { leaseMs, pauses, only, verbose, total = Infinity } = this.settings;
     const { name, control, backend, isMixed } = plan;
     const enough = join(this.dir, 'enough');
+    let warmedUp = () => {};
     const onStep = (step: Step) => {
+      warmedUp();
       if (verbose || step.number % 10 === 0) console.error(`${name}: ${describeStep(step)}`);
       if (!control && ++this.faults === total) writeFileSync(enough, '');
     };
-    const started = await this.turnToStart();
+    const started = await turnAt(this.starting, this.starts);
     const onReady = async () => {
       started();
       await Promise.all(this.starts);
+      warmedUp = await turnAt(this.warming);
     };
     try {
       console.error(`${name}: starting`);
@@ -60,14 +71,8 @@ class Campaign {
       return { plan };
     } finally {
       started();
+      warmedUp();
     }
-  }
-
-  /** Starting takes all the CPU that it can get. So few runs start at once, and those that have wait for the others. */
-  private turnToStart(): Promise<() => void> {
-    return new Promise((resolve) =>
-      this.starts.push(this.starting.run(() => new Promise((started) => resolve(started)))),
-    );
   }
 }
 
