@@ -1,7 +1,7 @@
 import { Logger } from '@nestjs/common';
 import { type Claim, LockOverloadError, LockService, LockTimeoutError, type LockStore } from 'nestjs-distributed-lock';
 import { afterEach, beforeEach, describe, expect, it, vi } from 'vitest';
-import { Pending } from '../../lib/testing/tools.js';
+import { Pending, times } from '../../lib/testing/tools.js';
 
 Logger.overrideLogger(false);
 beforeEach(() => void vi.useFakeTimers());
@@ -89,6 +89,17 @@ describe('neighbours', () => {
     expect(third.settled).toBe(false);
   });
 
+  it('get no permit past holders whom a larger number has let in', async () => {
+    const { grant, line } = scripted();
+    const [first, second, third, last] = await line({ permits: 2 }, { permits: 4 }, { permits: 4 }, { permits: 2 });
+    grant(1);
+    grant(2);
+    await Promise.all([second.outcome(), third.outcome()]);
+    await (await first.outcome()).release();
+    await settle();
+    expect(last.settled).toBe(false);
+  });
+
   it('get no turn under a claim whose lease is nearly over', async () => {
     const { claims, released, line } = scripted();
     const [first, second] = await line({}, {});
@@ -108,6 +119,23 @@ describe('callers who share permits', () => {
     void new Pending(locks.acquire('k', { permits: 2 }));
     await vi.advanceTimersByTimeAsync(200);
     expect(await early).toBeInstanceOf(LockTimeoutError);
+  });
+
+  it('keep their place when the holders are evicted, and get no turn under a lost claim', async () => {
+    const { locks, claims, released, confirm, grant } = scripted();
+    const [first, second, next, last] = times(4, () => new Pending(locks.acquire('k', { permits: 2 })));
+    grant(0);
+    grant(1);
+    confirm(2);
+    await Promise.all([first.outcome(), second.outcome()]);
+    claims[0].drop('evicted');
+    claims[1].drop('evicted');
+    await settle();
+    expect(released.map((claim) => claims.indexOf(claim))).toEqual([0, 1]);
+    expect([next.settled, last.settled]).toEqual([false, false]);
+    grant(2);
+    grant(3);
+    for (const call of [next, last]) (await call.outcome()).assertHeld();
   });
 
   it('keep their claims when the store has no room for a later one', async () => {

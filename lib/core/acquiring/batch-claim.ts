@@ -17,7 +17,7 @@ export interface ClaimUsers {
   /** The claim may have room for a turn, or may have no further use. */
   advance(claim: BatchClaim<this>): void;
   refused(): void;
-  dropped(tellHolders: () => void): void;
+  dropped(claim: BatchClaim<this>, tellHolders: () => void): void;
   failed(claim: BatchClaim<this>, cause: Error): void;
 }
 
@@ -52,6 +52,8 @@ export class BatchClaim<Batch extends ClaimUsers> implements Claim, ClaimStatus,
   behind: BatchClaim<Batch> | undefined;
   /** Nobody else stands between `ahead` and this claim. */
   adjoins = false;
+  /** The store has dropped or failed it, so it is kept only until its holders have left. */
+  isRetired = false;
   ended = false;
   private readonly store: LockStore;
   private readonly clock: Clock;
@@ -94,7 +96,7 @@ export class BatchClaim<Batch extends ClaimUsers> implements Claim, ClaimStatus,
 
   /** Whether a turn may start under it now. */
   get hasRoom(): boolean {
-    if (this.ended || this.token === undefined) return false;
+    if (this.ended || this.isRetired || this.token === undefined) return false;
     return (this.holders.length === 0 || this.mode === 'read') && this.fresh;
   }
 
@@ -140,7 +142,7 @@ export class BatchClaim<Batch extends ClaimUsers> implements Claim, ClaimStatus,
     // Past the deadline the claim may have expired after the work had ended, which is no loss.
     if (this.leaver && this.clock.now() < this.heldUntilMonoMs) this.leaver.lose(reason);
     if (this.ended) return;
-    this.batch.dropped(() => {
+    this.batch.dropped(this, () => {
       for (const holder of [...this.holders]) holder.lose(reason);
     });
   }

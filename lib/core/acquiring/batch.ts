@@ -24,6 +24,9 @@ const sharesClaims = ({ limits }: Call): boolean => limits.minHoldMs === 0 && li
 /** The store shows one mode and one label for a claim, and they must be true of whoever holds it. */
 const asksAlike = (a: Call, b: Call): boolean => a.mode === b.mode && a.permits === b.permits && a.label === b.label;
 
+const isIdle = ({ holders }: OwnClaim): boolean => holders.length === 0;
+const isSpent = (claim: OwnClaim): boolean => claim.isRetired && isIdle(claim);
+
 /**
  * Callers of one process who share their place in the store's queue, and so need no round trip between their turns.
  * Exclusive callers take turns under one claim, readers all enter under one, and a semaphore's callers have a claim for
@@ -53,7 +56,7 @@ export class Batch implements ClaimUsers, WaiterBatch {
 
   /** The claim that says how things stand for the waiters. A newer one may be unanswered only since it has just left. */
   get status(): OwnClaim {
-    return this.claims.find(({ holders }) => holders.length === 0) ?? this.newest;
+    return this.claims.find(isIdle) ?? this.newest;
   }
 
   /** How many callers wait besides those that the store shows. */
@@ -106,10 +109,8 @@ export class Batch implements ClaimUsers, WaiterBatch {
     for (const waiter of [...this.waiters]) waiter.refuse();
   }
 
-  dropped(tellHolders: () => void): void {
-    const waiters = this.waiters.splice(0);
-    // A listener to the loss may ask for the key at once, and must not get a turn under the lost claim.
-    this.openUntilMonoMs = undefined;
+  dropped(claim: OwnClaim, tellHolders: () => void): void {
+    const waiters = this.doWithout(claim);
     // The holders hear first: a release may let somebody else in.
     tellHolders();
     this.releaseSpareClaims();
@@ -118,16 +119,21 @@ export class Batch implements ClaimUsers, WaiterBatch {
 
   failed(claim: OwnClaim, cause: Error): void {
     const { connection, key } = this.keyState;
-    const isIdle = claim.holders.length === 0;
-    // The first waiters have claims of their own, which may yet be served.
-    const waiters = this.waiters.splice(this.countIdleClaims() - (isIdle ? 1 : 0));
-    this.openUntilMonoMs = undefined;
-    if (isIdle) this.release(claim);
+    const waiters = this.doWithout(claim);
+    this.releaseSpareClaims();
     for (const waiter of waiters) {
       waiter.abort(
         cause instanceof LockOverloadError ? cause : connection.unreachable(`lock ${quote(key)}`, cause, key),
       );
     }
+  }
+
+  /** Starts no more turns under `claim`. Takes out the waiters, but for the first, who have other claims to wait with. */
+  private doWithout(claim: OwnClaim): Waiter[] {
+    claim.isRetired = true;
+    // A listener to a loss may ask for the key at once, and needs a claim that has a future.
+    this.openUntilMonoMs = undefined;
+    return this.waiters.splice(this.claims.filter((each) => isIdle(each) && !each.isRetired).length);
   }
 
   /**
@@ -141,6 +147,8 @@ export class Batch implements ClaimUsers, WaiterBatch {
       const { batch } = next;
       // If the store has let the next one in, it no longer has this claim.
       if (claim.mode !== 'semaphore' && next.token !== undefined) break;
+      // Holders that a larger number let in may leave no room by ours.
+      if (next.permits !== claim.permits) break;
       if (batch.waiters.length === 0) continue;
       return batch.openUntilMonoMs !== undefined && asksAlike(batch.call, this.call) ? batch : undefined;
     }
@@ -149,15 +157,15 @@ export class Batch implements ClaimUsers, WaiterBatch {
 
   private countIdleClaims(): number {
     let count = 0;
-    for (const { holders } of this.claims) if (holders.length === 0) count++;
+    for (const claim of this.claims) if (isIdle(claim)) count++;
     return count;
   }
 
-  /** No claim is kept without a caller for it. The newest go first, so that the waiters keep the best places. */
+  /** No claim is kept without a caller for it. Retired ones go first, then the newest: waiters keep the best places. */
   private releaseSpareClaims(): void {
     // Counted anew each time, since a store may grant another claim before its `release` returns.
     while (this.countIdleClaims() > this.waiters.length) {
-      this.release(this.claims.findLast(({ holders }) => holders.length === 0) as OwnClaim);
+      this.release(this.claims.find(isSpent) ?? (this.claims.findLast(isIdle) as OwnClaim));
     }
   }
 
