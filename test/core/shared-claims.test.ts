@@ -28,8 +28,9 @@ function scripted() {
     for (const [index, each] of options.entries()) {
       calls.push(new Pending(locks.acquire('k', each)));
       await vi.advanceTimersByTimeAsync(PAST_WINDOW_MS);
+      confirm(index);
       if (index === 0) grant(0);
-      else (confirm(index), claims[index].follows(claims[index - 1].id));
+      else claims[index].follows(claims[index - 1].id);
     }
     return calls;
   }
