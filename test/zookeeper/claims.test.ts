@@ -179,6 +179,22 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
     await nodes.remove(root, { recursive: true });
   });
 
+  it('keeps the order of a semaphore whose queue was removed and numbered anew under a holder', async (test) => {
+    const { url, root, start } = await stage(test);
+    const [a, b] = await Promise.all([start(url, { module: { batchWindow: 1 } }), start()]);
+    const held = await a.locks.acquire('k', { permits: 1 });
+    // The server does this to an empty container within a minute.
+    await a.nodes.remove(`${root}/k/locks`, { recursive: true });
+    const order: string[] = [];
+    const early = b.locks.withSemaphore('k', 1, () => order.push('early'));
+    await waiters(b, 'k', 1, true);
+    const late = a.locks.withSemaphore('k', 1, () => order.push('late'));
+    await waiters(a, 'k', 2, true);
+    await held.release();
+    await Promise.all([early, late]);
+    expect(order).toEqual(['early', 'late']);
+  });
+
   it('never has more holders than permits in a crowd with the released version', async (test) => {
     const { url, root, start } = await stage(test);
     const { LockService, zookeeperBackend } = await loadReleased('zookeeper');

@@ -102,6 +102,8 @@ export class NodeQueue {
     this.creator.delete(claim);
     this.waiting.delete(claim);
     this.unanswered.delete(claim);
+    // Without this node the parent may be removed, and a new one starts its numbers again.
+    if (this.lastPlaced?.id === claim.claim.id) this.lastPlaced = undefined;
     if (!node) return Promise.resolve(false);
     const removal = this.parts.nodes.remove(node);
     // There is no need to wait for the reply: whatever is asked next travels behind the delete.
