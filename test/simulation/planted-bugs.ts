@@ -35,7 +35,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
     name: 'A batch takes callers after its window',
     file: 'core/acquiring/batch.ts',
     right: 'return this.keyState.connection.runtime.clock.now() <= this.openUntilMonoMs;',
-    wrong: 'return this.claim.token === undefined;',
+    wrong: 'return this.newest.token === undefined;',
   },
   {
     name: 'Two claims of one process count as neighbours, though another stands between them',
