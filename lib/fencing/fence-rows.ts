@@ -99,11 +99,10 @@ export class FenceRows {
       if (name !== 'postgres') {
         return this.refuseStale(keys, await this.select(keys, name === 'mysql' ? 'LOCK IN SHARE MODE' : ''));
       }
-      const rows = `SELECT *, ${this.beforeRow} FROM ${this.table} WHERE ${this.among(keys)} FOR SHARE`;
-      this.refuseStale(
-        keys,
-        this.toTokens(await this.query(`SELECT ${this.columns}, ${AFTER_ROW} FROM (${rows}) AS locked`)),
-      );
+      // A row that changes during the wait is evaluated twice, and a subquery only once. The sort locks all rows first.
+      const rows = `SELECT * FROM ${this.table} WHERE (SELECT ${this.beforeRow}) IS NOT NULL AND ${this.among(keys)}`;
+      const locked = `SELECT ${this.columns}, ${AFTER_ROW} FROM (${rows} FOR SHARE) AS locked ORDER BY hex`;
+      this.refuseStale(keys, this.toTokens(await this.query(locked)));
     } catch (cause) {
       throw explained(cause, keys);
     }

@@ -452,6 +452,27 @@ it.skipIf(lacks('postgres'))("leaves PostgreSQL's lock_timeout as the applicatio
   expect([await seenWith('0'), await seenWith('7s')]).toEqual(['0', '7s']);
 });
 
+it.skipIf(lacks('postgres'))('lifts the bound after it has waited for a shared row that was written', async () => {
+  await using app = await startBank('postgres');
+  const { bank, locks } = app;
+  const waiting = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+  const show = () => fencedTransaction(bank, (tx) => tx.query('SHOW lock_timeout'));
+
+  const afterRows = await locks.withLock('outer', async () => {
+    // The first nested call raises the outer row, and later ones only share it.
+    await locks.withLock('a', show);
+    const written = new Gate();
+    const writer = fencedTransaction(bank, async () => {
+      written.open();
+      await detach(() => until(async () => (await bank.query(waiting)).length > 0));
+    });
+    await written.opened;
+    return await locks.withLock('a', show).finally(() => writer);
+  });
+
+  expect(afterRows).toEqual([{ lock_timeout: '0' }]);
+});
+
 it.skipIf(lacks('postgres'))('bounds the wait for each of several rows, and lifts the bound after them', async () => {
   await using app = await startBank('postgres');
   const { bank, locks } = app;
