@@ -31,9 +31,11 @@ export function sqlOf(statement: unknown): string {
 
 /** The rows of the last statement in a driver's answer. MySQL's report of a write counts as one. */
 export function rowsOf(answer: unknown): Row[] {
-  if ('affectedRows' in Object(answer)) return [answer as Row];
   const last: unknown = Array.isArray(answer) ? answer.at(-1) : answer;
-  return (last as { rows?: Row[] } | undefined)?.rows ?? (Array.isArray(answer) ? (answer as Row[]) : []);
+  const rows = (last as { rows?: Row[] } | undefined)?.rows;
+  if (rows) return rows;
+  if (Array.isArray(answer)) return answer as Row[];
+  return 'affectedRows' in Object(answer) ? [answer as Row] : [];
 }
 
 const takesOnlyCallbacks = (connection: DriverConnection): boolean => 'promise' in connection;
