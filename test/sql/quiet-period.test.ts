@@ -1,10 +1,11 @@
 import { Logger } from '@nestjs/common';
 import { LockService } from 'nestjs-distributed-lock';
 import { sqlBackend } from 'nestjs-distributed-lock/sql';
+import pg from 'pg';
 import { describe, expect, it, type TestContext } from 'vitest';
 import { QuietPeriod } from '../../lib/backends/sql/quiet-period.js';
 import { startPostgresPair } from '../../scripts/servers/postgres-pair.js';
-import { lacks, startMariaDb, until } from '../support/index.js';
+import { lacks, startMariaDb, startPostgres, until } from '../support/index.js';
 
 Logger.overrideLogger(false);
 
@@ -38,6 +39,27 @@ describe.concurrent('a process that knew the server before', { timeout: 90_000 }
     const next = await rival.acquire('k', { wait: 0 });
     expect(() => held.assertHeld()).toThrow('Lost the lock');
     expect(next.token).toBeGreaterThan(held.token);
+  });
+
+  it.skipIf(lacks('postgres-server'))('takes no lock for a lease after PostgreSQL has crashed', async (test) => {
+    await using server = await startPostgres();
+    const locks = await connect(server.url, test);
+    const client = new pg.Client(server.url).on('error', () => undefined);
+    await client.connect();
+    const { rows } = await client.query('SELECT pg_backend_pid() AS pid');
+
+    // As for lack of memory. The main process lives on, drops the shared memory and recovers from the log.
+    process.kill(rows[0].pid, 'SIGKILL');
+    const killedAt = performance.now();
+
+    await until(() =>
+      locks.ping().then(
+        () => false,
+        (error) => error.message.includes('leases from before'),
+      ),
+    );
+    await locks.withLock('k', () => undefined);
+    expect(performance.now() - killedAt).toBeGreaterThan(LEASE_MS);
   });
 
   it.skipIf(lacks('mariadb-server'))('takes no lock for a lease after MariaDB has restarted', async (test) => {

@@ -7,9 +7,10 @@ export const QUIET =
 
 /** `server` changes with a restart or a fail-over. That server has been running for at least `up_seconds`. */
 const SELECT_SERVER: Partial<Record<Dialect['name'], string>> = {
+  // After one of its processes has crashed, PostgreSQL recovers under its old start time, but resets its statistics.
   postgres:
     'SELECT extract(epoch FROM started)::text AS server, extract(epoch FROM now() - started)::text AS up_seconds ' +
-    'FROM pg_postmaster_start_time() AS started',
+    'FROM (SELECT GREATEST(pg_postmaster_start_time(), stats_reset) AS started FROM pg_stat_archiver) AS latest',
   // Bits 24 to 55 of UUID_SHORT() are the second in which the server started. Reading them needs no privilege.
   mysql:
     "SELECT CONCAT_WS(' ', @@hostname, @@port, UUID_SHORT() >> 24) AS server, " +
