@@ -116,17 +116,21 @@ describe.skipIf(lacks('redis-server')).concurrent.each(BACKENDS)('Access by the 
     { login: ':hunter2@', Client: Redis5, answer: 'WRONGPASS' },
     { login: '', Client: Redis, answer: 'NOAUTH' },
     { login: '', Client: Redis5, answer: 'NOAUTH' },
-  ])('fails at once with the login "$login", and never shows it (%#)', async ({ login, Client, answer }) => {
-    await using server = await startRedis({ args: ['--requirepass', 'right'] });
-    const client = new (Client as typeof Redis)(server.url.replace('//', `//${login}`), { lazyConnect: true });
-    await using app = new App(make(client), { wait: Infinity });
-    for (const call of [() => app.acquire('k'), () => app.acquire('k'), () => app.inspect('k'), () => app.list('')]) {
-      const error = await call().catch((thrown) => thrown);
-      expect(error).toBeInstanceOf(LockBackendError);
-      expect(error.message).toContain(answer);
-      expect(everythingIn([error, app.warnings])).not.toContain('hunter2');
-    }
-  });
+  ])(
+    'fails at once with the login "$login", logs a refusal, and never shows it (%#)',
+    async ({ login, Client, answer }) => {
+      await using server = await startRedis({ args: ['--requirepass', 'right'] });
+      const client = new (Client as typeof Redis)(server.url.replace('//', `//${login}`), { lazyConnect: true });
+      await using app = new App(make(client), { wait: Infinity });
+      for (const call of [() => app.acquire('k'), () => app.acquire('k'), () => app.inspect('k'), () => app.list('')]) {
+        const error = await call().catch((thrown) => thrown);
+        expect(error).toBeInstanceOf(LockBackendError);
+        expect(error.message).toContain(answer);
+        expect(everythingIn([error, app.warnings])).not.toContain('hunter2');
+      }
+      expect(app.warnings).toEqual([expect.stringMatching(`refuses requests \\(.*${answer}`)]);
+    },
+  );
 
   it.each(['+info', '-info'])('does everything as the user that the manual lists (%s)', async (info) => {
     // As on Redis 6.2, where a new user has every channel.
