@@ -1,8 +1,12 @@
+import { redisBackend } from 'nestjs-distributed-lock/redis';
 import { describe, expect, it } from 'vitest';
 import { scriptFor } from '../../lib/backends/redis/script.js';
+import { Locker } from '../../lib/core/locker.js';
+import { systemClock } from '../../lib/store/clock.js';
 import { Random } from '../faults/random.js';
 import { lacks, startRedis } from '../support/index.js';
-import { clientOf, command, fair, sleep, times } from './helpers.js';
+import { clientOf, command, fair, redisKey, sleep, times } from './helpers.js';
+import { startMock } from './mock-service.js';
 
 const META = 'nestjs-lock:{0}meta';
 
@@ -55,7 +59,7 @@ describe.skipIf(lacks('redis-server')).concurrent("The script's shortcuts", () =
 
       const [general, short] = [await run('e', owner, operations), await run('s', owner, operations)];
 
-      expect(short.outcome, `step ${step}: ${operations}`).toEqual(general.outcome);
+      expect(short.outcome, `step ${step}: ${operations.join()}`).toEqual(general.outcome);
       const { queue } = general.outcome;
       if (short.news === -1 && queue['#']) shortcuts[operations[0][0]]++;
       claims = Object.keys(queue).flatMap((field) => (field.startsWith('=') ? [field.slice(1)] : []));
@@ -99,5 +103,39 @@ describe.skipIf(lacks('redis-server')).concurrent("The script's shortcuts", () =
     await waiter.assertStillWaiting();
     await command(server, 'CONFIG', 'SET', 'min-replicas-to-write', 0);
     expect((await waiter.outcome()).token).toBeGreaterThan(held.token);
+  });
+});
+
+describe.skipIf(lacks('redis-server')).concurrent('A release by a plain HDEL', () => {
+  /** Time stands still for it, so every hold is short. */
+  function stillLocker(url: string) {
+    const options = { backend: redisBackend(url), lease: '5m', shutdownTimeout: 0 } as const;
+    const locks = new Locker(options, { log() {}, warn() {} }, { ...systemClock, now: () => 1 });
+    return Object.assign(locks, { [Symbol.asyncDispose]: () => locks.close() });
+  }
+
+  it('reports no loss if it ran, and a proxy answered with an error', async () => {
+    await using server = await startRedis();
+    const runThenFail = "redis.call('HDEL', KEYS[1], ARGV[1]) return { err = 'upstream failure' }";
+    let errorsLeft = 1;
+    await using mock = await startMock(server, (name, args) =>
+      name === 'hdel' && errorsLeft-- > 0 ? ['EVAL', runThenFail, '1', ...args] : undefined,
+    );
+    await using locks = stillLocker(mock.url);
+
+    expect(await locks.withLock('k', () => 'done')).toBe('done');
+
+    expect(errorsLeft).toBeLessThan(1);
+    expect(await command(server, 'EXISTS', redisKey('k'))).toBe(0);
+  });
+
+  it('reports a loss if other data has taken the key, and leaves that alone', async () => {
+    await using server = await startRedis();
+    await using locks = stillLocker(server.url);
+
+    const work = locks.withLock('k', () => command(server, 'SET', redisKey('k'), 'other'));
+
+    await expect(work).rejects.toMatchObject({ code: 'LOCK_LOST' });
+    expect(await command(server, 'GET', redisKey('k'))).toBe('other');
   });
 });

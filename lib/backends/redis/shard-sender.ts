@@ -1,3 +1,4 @@
+import { LockBackendError } from '../../common/errors.js';
 import type { ClaimRequest } from '../../store/client/driver.js';
 import { type ClaimData, dataOf, type RedisClaim } from './key-claims.js';
 import { type Operation, OPERATIONS, type Reply } from './protocol.js';
@@ -40,10 +41,13 @@ export class ShardSender {
       return this.runScript(link, request, operations);
     }
     this.sentAlone = request;
-    // The field is gone if somebody has queued meanwhile. The script also explains a loss or an error.
-    const answered = (removed: unknown): Reply | Promise<Reply> =>
-      removed === 1 ? removed : this.runScript(link, request, operations);
-    return link.commands.callWithText('hdel', [dataOf(only).claims.key, `=${only.claim.id}`]).then(answered, answered);
+    // The field is gone if somebody has queued meanwhile. The script also explains a loss or a refusal.
+    const askScript = (): Promise<Reply> => this.runScript(link, request, operations);
+    return link.commands.callWithText('hdel', [dataOf(only).claims.key, `=${only.claim.id}`]).then(
+      (removed) => (removed === 1 ? removed : askScript()),
+      // After any other error, such as a proxy's, the HDEL may have run, and the script would report a loss.
+      (error: Error) => (error instanceof LockBackendError ? askScript() : Promise.reject(error)),
+    );
   }
 
   private runScript(link: ServerLink, request: Request, operations: readonly Operation[]): Promise<Reply> {
