@@ -195,7 +195,7 @@ describe('the excuse of an eviction', () => {
 describe('the excuse of a store that forgot', () => {
   const forgot: Entry = { type: 'forgot', from: 100, at: 110 };
 
-  it('covers an old holder beside a process that is new to the key, and counts it', () => {
+  it('covers an old holder beside a process that is new to the store, and counts it', () => {
     const { violations, excused } = judge([forgot, hold('a.1', 1, 50, 900), hold('new.1', 2, 300, 400)]);
     expect(violations).toEqual([]);
     expect(excused).toMatchObject([{ check: 'overlap', excuse: 'forgot' }]);
@@ -203,6 +203,10 @@ describe('the excuse of a store that forgot', () => {
 
   it.each([
     ['a process that knew the store', [hold('b.1', 1, 10, 20), hold('a.1', 2, 50, 900), hold('b.2', 3, 300, 400)]],
+    [
+      'a process that knew it by another key',
+      [hold('b.1', 1, 10, 20, { key: 'other' }), hold('a.1', 2, 50, 900), hold('b.2', 3, 300, 400)],
+    ],
     ['two holders that came after it', [hold('a.1', 1, 200, 900), hold('new.1', 2, 300, 400)]],
     ['a holder that believes for over a lease', [hold('a.1', 1, 50, 1200), hold('new.1', 2, 300, 400)]],
     ['an overlap that began before it', [hold('a.1', 1, 50, 900), hold('new.1', 2, 90, 400)]],

@@ -42,7 +42,7 @@ export function check(history: readonly Entry[], goals: readonly Goal[], leaseMs
   if (!final) throw new Error('The history has no final state: the run did not end.');
   const calls = callsOf(history);
   const counters = Object.entries(final.counters);
-  const excuses = excusesFor(history, leaseMs);
+  const excuses = excusesFor(history, calls, leaseMs);
   const progress = checkProgress(history, calls, goals, leaseMs);
   const uses = usesOf(history);
   const exercise = checkExercise(history, calls, uses);
