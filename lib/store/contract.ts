@@ -102,9 +102,9 @@ export interface StoreContext {
   readonly clock?: Clock;
   /**
    * The store, or one part of it, is unreachable or silent. Logged once per outage, and the cause of the errors that
-   * callers of its keys get.
+   * callers of its keys get. `isRefusal` says that it answers, and that only an operator can mend the cause.
    */
-  reportOutage(cause: Error, part?: StorePart): void;
+  reportOutage(cause: Error, part?: StorePart, isRefusal?: boolean): void;
   /** The store, or that part, answered. Cheap enough to call on every reply. */
   reportRecovery(part?: StorePart): void;
   /** Logs something that an operator must know, once per distinct message. */

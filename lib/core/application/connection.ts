@@ -116,14 +116,13 @@ export class Connection {
       clock,
       leaseMs: settings.leaseMs,
       renewEveryMs: Math.floor(settings.leaseMs / 4),
-      reportOutage: (cause, part) => {
+      reportOutage: (cause, part, isRefusal) => {
         if (this.owner !== owner) return;
         this.outageSeenAtMonoMs = clock.now();
         if (!this.outages.begin(cause, part)) return;
-        const state =
-          cause instanceof LockBackendError
-            ? `refuses requests (${cause.message}). Calls fail until that is mended.`
-            : `is unreachable (${cause.message}). It is tried until it answers.`;
+        const state = isRefusal
+          ? `refuses requests (${cause.message}). Calls fail until that is mended.`
+          : `is unreachable (${cause.message}). It is tried until it answers.`;
         logger.warn(`The lock back end ${this.title} ${state}`);
       },
       reportRecovery: (part) => {

@@ -106,7 +106,7 @@ export class Reconnector {
       if (!this.isNeeded) this.timer.unref();
     }
     if (triesAgain && kind === 'broken' && this.backoff.failures === 1) return false;
-    this.context.reportOutage(cause, this.options.part);
+    this.context.reportOutage(cause, this.options.part, kind === 'permanent');
     // The cause of a permanent error may have been mended since the attempt began.
     this.rejectListeners(cause, triesAgain && kind === 'permanent' ? this.attempts : Infinity);
     return true;
