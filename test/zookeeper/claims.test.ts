@@ -179,6 +179,31 @@ describe.skipIf(lacks('zookeeper')).concurrent('claims on ZooKeeper', () => {
     await nodes.remove(root, { recursive: true });
   });
 
+  it('gives a new claim its place while those ahead of an earlier one keep leaving', async (test) => {
+    const { url, start, startLinked } = await stage(test);
+    const strict = { module: { batchWindow: 0 } };
+    const [a, b] = await Promise.all([startLinked(strict), start(url, strict)]);
+    const held = await b.locks.acquire('k');
+    const cancels = Array.from({ length: 8 }, () => new AbortController());
+    for (const { signal } of cancels) b.locks.acquire('k', { signal }).catch(() => undefined);
+    await waiters(b, 'k', 8);
+    const calls = [a.locks.withLock('k', () => undefined)];
+    let leftAtSecondCreate: number | undefined;
+    a.link.delay(50);
+    // Each node that it is about to watch goes while the request is on its way.
+    a.link.onRequest = (chunk) => {
+      const opcodes = opcodesIn(chunk);
+      if (calls.length === 2 && opcodes.includes(Op.create)) leftAtSecondCreate ??= cancels.length;
+      if (!opcodes.includes(Op.get)) return;
+      cancels.pop()?.abort();
+      if (calls.length === 1) calls.push(a.locks.withLock('k', () => undefined));
+    };
+    await until(() => leftAtSecondCreate !== undefined && cancels.length === 0);
+    await held.release();
+    await Promise.all(calls);
+    expect(leftAtSecondCreate).toBeGreaterThan(3);
+  });
+
   it('keeps the order of a semaphore whose queue was removed and numbered anew under a holder', async (test) => {
     const { url, root, start } = await stage(test);
     const [a, b] = await Promise.all([start(url, { module: { batchWindow: 1 } }), start()]);

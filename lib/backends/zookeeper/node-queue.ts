@@ -24,6 +24,9 @@ const NAMES_PER_PROBE = 8;
 /** Readers who stand together are checked in one round trip, up to this many. */
 const MAX_READERS_PROBED = 64;
 
+/** A queue whose front keeps changing gives way after this many requests, so that new claims get their places. */
+const LOOKS_PER_STEP = 2;
+
 function nameOf(claim: ZooKeeperClaim): string {
   return claim.node?.name ?? '';
 }
@@ -140,6 +143,7 @@ export class NodeQueue {
       const children = await this.creator.place(connection, this.waiting.size);
       if (children) alive = this.adopt(children);
     }
+    let looks = 0;
     for (const first of this.waiting) {
       while (this.waiting.has(first)) {
         if (this.blocker && (this.blocker.node.mode !== 'read' || !isReader(first))) return this.answerBlocked();
@@ -148,14 +152,16 @@ export class NodeQueue {
         const isFresh = alive?.has(nameOf(first)) ?? false;
         if (nearest && isFresh && this.unanswered.delete(first)) {
           this.events.blocked(first);
-        } else if (nearest && !this.hasMoved) {
-          alive = undefined;
-          await this.watch(connection, nearest);
         } else if (blockers?.length === 0 && isFresh && first.node) {
           this.waiting.delete(first);
           this.unanswered.delete(first);
           if (this.creator.isOutOfRoom) this.loop.wake();
           this.events.admitted(first, first.node);
+        } else if (++looks > LOOKS_PER_STEP && this.creator.unplaced.size > 0) {
+          return this.loop.wake();
+        } else if (nearest && !this.hasMoved) {
+          alive = undefined;
+          await this.watch(connection, nearest);
         } else {
           alive = await this.refresh(connection, blockers);
         }
