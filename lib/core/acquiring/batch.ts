@@ -21,8 +21,7 @@ const TURNS = Array.from({ length: TURNS_PER_BATCH }, (_, turn) => BigInt(turn))
 
 const sharesClaims = ({ limits }: Call): boolean => limits.minHoldMs === 0 && limits.waitMs > 0;
 
-/** The store shows one mode and one label for a claim, and they must be true of whoever holds it. */
-const asksAlike = (a: Call, b: Call): boolean => a.mode === b.mode && a.permits === b.permits && a.label === b.label;
+const asksAlike = (a: Call, b: Call): boolean => a.mode === b.mode && a.permits === b.permits;
 
 const isIdle = ({ holders }: OwnClaim): boolean => holders.length === 0;
 const isSpent = (claim: OwnClaim): boolean => claim.isRetired && isIdle(claim);
@@ -67,7 +66,8 @@ export class Batch implements ClaimUsers, WaiterBatch {
   /** Whether a caller who asks now may share this batch. */
   accepts(call: Call): boolean {
     if (this.openUntilMonoMs === undefined || this.turnsTaken + this.waiters.length >= TURNS_PER_BATCH) return false;
-    if (!sharesClaims(call) || !asksAlike(call, this.call)) return false;
+    // The store shows one label for a claim, which should be true of whoever holds it.
+    if (!sharesClaims(call) || !asksAlike(call, this.call) || call.label !== this.call.label) return false;
     // Readers do not wait for each other, so a late one loses little by a claim of its own, and overtakes no writer.
     if (call.mode === 'read' && this.turnsTaken > 0) return false;
     return this.keyState.connection.runtime.clock.now() <= this.openUntilMonoMs;
@@ -150,9 +150,16 @@ export class Batch implements ClaimUsers, WaiterBatch {
       // Holders that a larger number let in may leave no room by ours.
       if (next.permits !== claim.permits) break;
       if (batch.waiters.length === 0) continue;
-      return batch.openUntilMonoMs !== undefined && asksAlike(batch.call, this.call) ? batch : undefined;
+      if (batch.openUntilMonoMs === undefined || !asksAlike(batch.call, this.call)) break;
+      return batch.call.label === this.call.label || this.isFallingBehind(next) ? batch : undefined;
     }
     return undefined;
+  }
+
+  /** Whether callers pile up behind `next` on a slow link. Serving them then matters more than the label in the store. */
+  private isFallingBehind(next: OwnClaim): boolean {
+    const { answerMs, runtime } = this.keyState.connection;
+    return next.behind !== undefined && answerMs > runtime.settings.batchWindowMs;
   }
 
   private countIdleClaims(): number {

@@ -7,6 +7,8 @@ export interface ClaimedKey {
   readonly key: string;
   /** How many of this application's callers hold it. */
   holders: number;
+  /** Whether the last two looks at its holders showed different ones. */
+  readonly isMoving: boolean;
   /** Who holds it, or `undefined` if the store failed. */
   lookUpHolders(): Promise<ClaimInfo[] | undefined>;
 }
@@ -51,6 +53,10 @@ const SLOW_LINK_GRACE_MS = 1500;
 
 /** An answer may take this many times as long as the last one, as when it is behind another request. */
 const SLOWER_BY = 3;
+
+/** In round trips, how long a waiter in a moving queue stays past its deadline on average, and at most. */
+const MEAN_STAY = 1.5;
+const LONGEST_STAY = 12;
 
 /** How long a try waits for a store that is known to be down, which covers a reconnect. */
 const TRY_PATIENCE_MS = 1000;
@@ -147,6 +153,21 @@ export class Deadline {
   private expire(): void {
     const { claim } = this.wait;
     if (claim && (this.outage || claim.awaitsStore || !claim.fresh || this.isSilent(claim))) this.endAsUnreachable();
+    else if (claim?.keyState.isMoving) this.stayForGrant();
+    else this.endAsBusy();
+  }
+
+  /**
+   * In an overloaded queue everybody reaches the front at their deadline. If all left on time, each grant would be on its
+   * way to a caller who has just gone, and nobody would be served. A stay of random, exponential length lets some outlast
+   * those ahead of them by a round trip, however many callers and processes there are.
+   */
+  private stayForGrant(): void {
+    const { connection, limits } = this.wait.call;
+    const roundTrips = Math.min(-Math.log(1 - connection.runtime.clock.random()) * MEAN_STAY, LONGEST_STAY);
+    const leftMs = limits.waitMs + Math.min(roundTrips * connection.answerMs, SLOW_LINK_GRACE_MS) - this.waitedMs;
+    this.overdue = false;
+    if (leftMs >= 1) this.wait.after(leftMs, () => this.endAsBusy());
     else this.endAsBusy();
   }
 

@@ -24,7 +24,9 @@ const statesOfConnection = new WeakMap<Connection, Record<LockKind, KeyStates>>(
 /** What one application has going on one key of one back end. */
 class KeyState implements BatchOwner {
   holders = 0;
+  isMoving = false;
   newest: OwnClaim | undefined;
+  private lastSeenHolders: string | undefined;
   private lookup: Promise<ClaimInfo[] | undefined> | undefined;
 
   constructor(
@@ -62,7 +64,8 @@ class KeyState implements BatchOwner {
       this.newest = ahead;
       if (ahead) return;
       // Its answer would be about holders who have left.
-      this.lookup = undefined;
+      this.lookup = this.lastSeenHolders = undefined;
+      this.isMoving = false;
       this.registry.noteIdle();
     }
   }
@@ -87,10 +90,18 @@ class KeyState implements BatchOwner {
     return (this.lookup ??= this.connection.store
       .inspect(this, false, HOLDERS_NAMED + 1)
       .then(
-        (state) => state.holders,
+        ({ holders }) => this.noteHolders(holders),
         () => undefined,
       )
       .finally(() => (this.lookup = undefined)));
+  }
+
+  private noteHolders(holders: ClaimInfo[]): ClaimInfo[] {
+    const seen = JSON.stringify(holders);
+    // A store that needs two requests finds nobody if the holder has changed between them.
+    this.isMoving = this.lastSeenHolders !== undefined && (seen !== this.lastSeenHolders || holders.length === 0);
+    this.lastSeenHolders = seen;
+    return holders;
   }
 }
 
@@ -117,7 +128,9 @@ export function withBatchedCallers(connection: Connection, { key, kind }: LockTa
   const copies = (info: ClaimInfo, length: number): ClaimInfo[] => Array.from({ length }, () => ({ ...info }));
   const holders = keyState.match(state.holders, true);
   return {
-    holders: holders.flatMap(([info, claim]) => copies(info, claim?.holders.length || 1)),
+    holders: holders.flatMap(([info, claim]) =>
+      claim?.holders.length ? claim.holders.map(({ call }) => ({ ...info, label: call.label })) : info,
+    ),
     waiters: [
       ...holders.flatMap(([info, claim]) => copies(info, callersBehind(claim))),
       ...keyState.match(state.waiters, false).flatMap(([info, claim]) => copies(info, callersBehind(claim) + 1)),

@@ -46,8 +46,10 @@ export function* checkCalls(calls: readonly LockCall[], history: readonly Entry[
     // It had its lock, lost it before its first look, and has since waited for the release.
     if (code === 'LOCK_LOST' && !entered) continue;
     const waitedMs = (entered ?? ended).at - askedAt;
-    // The grace covers an answer on its way. A link that was once slow counts as slow until it next answers.
-    const graceMs = faultsOf(worker, 0, ended.at).length > 0 ? 1600 : 100 + 12 * latencyMs;
+    // The grace covers a dozen answers, each perhaps behind another.
+    // A link that was once slow counts as slow until it next answers.
+    const answerMs = 4 * latencyMs;
+    const graceMs = faultsOf(worker, 0, ended.at).length > 0 ? 1600 : Math.min(100 + 12 * answerMs, 1600);
     if (waitedMs > stretched(waitMs === 0 ? 2 * leaseMs * keys.length + 100 : waitMs + graceMs)) {
       yield finding('waits', `waited ${Math.round(waitedMs)} ms, with a wait of ${waitMs} ms`);
     }
