@@ -33,24 +33,32 @@ const isSpent = (claim: OwnClaim): boolean => claim.isRetired && isIdle(claim);
  */
 export class Batch implements ClaimUsers, WaiterBatch {
   /** The newest claim. It stays set after the last has ended. */
-  newest!: OwnClaim;
+  newest: OwnClaim;
   /** Those that have not ended, oldest first. */
-  private readonly claims: OwnClaim[] = [];
-  private readonly waiters: Waiter[] = [];
+  private readonly claims: OwnClaim[];
+  private readonly waiters: Waiter[];
+  /** What its callers ask for. */
+  private readonly call: Call;
   /** Until when others may join. Without it, the batch neither takes callers nor passes any on. */
   private openUntilMonoMs: number | undefined;
   private turnsTaken = 0;
 
+  /** Call `newest.enqueue()` next. */
   constructor(
     private readonly keyState: BatchOwner,
-    /** What its callers ask for. */
-    private readonly call: Call,
+    first: Waiter,
   ) {
+    const { call } = first;
     const { runtime, backend } = keyState.connection;
     const { batchWindowMs } = runtime.settings;
     if (batchWindowMs > 0 && !backend.fixedLease && sharesClaims(call)) {
       this.openUntilMonoMs = runtime.clock.now() + batchWindowMs;
     }
+    this.call = call;
+    // Not pushed, which would make room for 16 more in each batch of one.
+    this.waiters = [first];
+    this.claims = [(this.newest = this.makeClaim())];
+    first.batch = this;
   }
 
   /** The claim that says how things stand for the waiters. A newer one may be unanswered only since it has just left. */
@@ -74,16 +82,14 @@ export class Batch implements ClaimUsers, WaiterBatch {
   }
 
   add(waiter: Waiter): void {
-    const { call, claims, keyState } = this;
+    const { call, claims } = this;
     this.waiters.push(waiter);
     waiter.batch = this;
     // One more than the permits, which cannot be granted and so keeps the place of those who wait.
     const mostClaims = call.mode === 'semaphore' ? call.permits + 1 : 1;
     if (claims.length >= mostClaims) return;
-    const claim = new BatchClaim<Batch>(keyState, this, call, keyState.connection.runtime.clock.now());
-    claims.push((this.newest = claim));
-    keyState.append(claim);
-    claim.enqueue();
+    claims.push((this.newest = this.makeClaim()));
+    this.newest.enqueue();
   }
 
   withdraw(waiter: Waiter): void {
@@ -126,6 +132,13 @@ export class Batch implements ClaimUsers, WaiterBatch {
         cause instanceof LockOverloadError ? cause : connection.unreachable(`lock ${quote(key)}`, cause, key),
       );
     }
+  }
+
+  private makeClaim(): OwnClaim {
+    const { keyState } = this;
+    const claim = new BatchClaim<Batch>(keyState, this, this.call, keyState.connection.runtime.clock.now());
+    keyState.append(claim);
+    return claim;
   }
 
   /** Starts no more turns under `claim`. Takes out the waiters, but for the first, who have other claims to wait with. */

@@ -39,7 +39,8 @@ class KeyState implements BatchOwner {
   submit(waiter: Waiter): void {
     // Only the newest batch takes more callers, so that one process's callers are served in the order they asked.
     const newest = this.newest?.batch;
-    (newest?.accepts(waiter.call) ? newest : new Batch(this, waiter.call)).add(waiter);
+    if (newest?.accepts(waiter.call)) newest.add(waiter);
+    else new Batch(this, waiter).newest.enqueue();
   }
 
   requeue(waiter: Waiter): void {
