@@ -13,6 +13,10 @@ function medians(table: string, row: string) {
   return cells.slice(2).map((cell) => cell.split(' ')[0]!);
 }
 
+/** The median of a warm seller of the fenced sale, on loopback. */
+const sales = (seller: string) =>
+  new RegExp(`\\| none +\\| ${seller} +\\| +(\\S+)`).exec(read('docs/performance.md'))![1];
+
 it("gives the benchmark report's figures in the README", () => {
   const [hot, crowd, idle, few] = [
     'One key, 4 processes × 16 callers',
@@ -22,12 +26,13 @@ it("gives the benchmark report's figures in the README", () => {
   ];
   const [zookeeper, alone] = ['ZooKeeper, one key, 4 × 16', 'Uncontended, 1 caller'];
   const expected = [
-    [...medians(hot, 'ours').slice(0, 2), ...medians(hot, 'redlock').slice(0, 2)],
+    [...medians(hot, 'ours').slice(0, 2), ...medians(hot, 'redis-semaphore').slice(0, 2)],
     [medians(crowd, 'ours')[0], medians(crowd, 'redlock')[0], medians(crowd, 'redlock')[2]],
     [medians(idle, 'ours')[0], medians(idle, 'verrou')[0], medians(idle, 'redis-semaphore')[0]],
     [medians(zookeeper, 'ours')[0], medians(zookeeper, 'Curator')[0]],
     [medians(few, 'ours')[1], medians(few, 'redis-semaphore')[1]],
     [medians(alone, 'ours')[0], medians(alone, 'redis-semaphore')[0]],
+    [sales('ours, fenced'), sales('SELECT … FOR UPDATE')],
   ];
   const rows = section.split('\n').filter((line) => line.startsWith('|'));
   expect(
