@@ -147,7 +147,7 @@ export class KeyWaiters {
       if (error instanceof LockBackendError) permanent = error;
       throw error;
     });
-    const answer = await calls.call(() => tried);
+    const answer = await calls.call(() => tried, true);
     if (answer || permanent) calls.noteRefusal(permanent);
     if (permanent) {
       // A latecomer gets an attempt of its own, as the cause may have been mended since.

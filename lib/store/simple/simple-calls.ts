@@ -1,4 +1,4 @@
-import { toError } from '../../common/errors.js';
+import { LockBackendError, toError } from '../../common/errors.js';
 import { Backoff } from '../client/backoff.js';
 import { CLOSE_WAIT_MS, OwedReleases } from '../client/owed-releases.js';
 import { type Clock, clockOf, timeLimit, type Timer } from '../clock.js';
@@ -56,14 +56,15 @@ export class SimpleCalls {
   }
 
   /** The result of `work`, or `undefined` if it failed or took longer than half a lease. */
-  async call<T>(work: () => Promise<T>): Promise<[T] | undefined> {
+  async call<T>(work: () => Promise<T>, isTryLock = false): Promise<[T] | undefined> {
     try {
       const answer = await this.inTime(work);
       this.answered();
       return answer;
     } catch (error) {
       this.lastFailure = toError(error);
-      this.context.reportOutage(this.lastFailure, this.part);
+      // Only from `tryLock` does a `LockBackendError` say that waiting cannot help.
+      this.context.reportOutage(this.lastFailure, this.part, isTryLock && error instanceof LockBackendError);
       return undefined;
     }
   }
