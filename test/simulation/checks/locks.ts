@@ -1,3 +1,4 @@
+import { isRecipeKey } from '../../../lib/common/keys.js';
 import type { Call } from '../../faults/checks/calls.js';
 import { entriesOf, type Entry, type Finding, type Setup } from '../history.js';
 import { DRIFT, stretched } from '../world.js';
@@ -72,7 +73,8 @@ export function* checkDeadlines(
     if (Object.values(entered.tokens).some((token) => at > (expiredAt.get(BigInt(token) / 64n) ?? Infinity))) {
       yield { check: 'deadlines', at, text: `${call} believed in a claim that had expired` };
     }
-    if (keys.length > 1 || isNested) continue;
+    // The work of these starts some time after their turn: a tick, say, is written down first.
+    if (keys.length > 1 || isNested || keys.some(isRecipeKey)) continue;
     if ((entered.leftMs ?? Infinity) < setup.leaseMs * LEAST_SHARE_AT_ENTRY) {
       yield { check: 'deadlines', at: entered.at, text: `${call} entered with hardly any of its lease left` };
     }
