@@ -198,7 +198,8 @@ describe('failures', () => {
   it('gives a store that seems silent again and again more time', async () => {
     const { sent, enqueue } = await setUp({ silenceMs: 1000 });
     enqueue('a');
-    await advance(20_000);
+    // The limits are 1, 1, 2, 3, 4, 4 and 4 s. Whatever the random pauses, the seventh try is under way by then.
+    await advance(18_000);
     expect(sent).toHaveLength(7);
   });
 
