@@ -53,7 +53,7 @@ export class Statements {
    * Locks the counters that the claims need, and stores the claims. A counter stays locked until the commit, so whoever
    * sees a claim also sees every claim of its key with a lower ticket. `slot` is the first of those counters.
    */
-  enqueue(newClaims: readonly NewClaim[], backward = true): { locks: string[]; inserts: string[]; slot?: number } {
+  enqueue(newClaims: readonly NewClaim[], backward: boolean): { locks: string[]; inserts: string[]; slot?: number } {
     const bySlot = new Map<number, NewClaim[]>();
     for (const newClaim of newClaims) {
       const slot = slotOf(newClaim.claim.key);

@@ -1,4 +1,4 @@
-import { takeFirst } from '../../store/client/throttle.js';
+import { takeFirst } from '../../store/client/collections.js';
 import { toClaimRow, type ClaimRow } from './rows.js';
 import { select, type Select } from './script.js';
 import type { Statements } from './statements.js';

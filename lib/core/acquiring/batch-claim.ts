@@ -57,6 +57,7 @@ export class BatchClaim<Batch extends ClaimUsers> implements Claim, ClaimStatus,
   ended = false;
   private readonly store: LockStore;
   private readonly clock: Clock;
+  private readonly madeAtMonoMs: number;
   /** Set while the time until the store's first answer is being measured. */
   private isTimed = false;
   private confirmedAtMonoMs = -Infinity;
@@ -68,10 +69,10 @@ export class BatchClaim<Batch extends ClaimUsers> implements Claim, ClaimStatus,
     readonly keyState: ClaimList<Batch>,
     readonly batch: Batch,
     call: Call,
-    private readonly madeAtMonoMs: number,
   ) {
     const { connection } = keyState;
     this.clock = connection.runtime.clock;
+    this.madeAtMonoMs = this.clock.now();
     this.store = connection.store;
     this.id = connection.nextClaimId();
     this.key = keyState.key;

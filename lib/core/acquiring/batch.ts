@@ -136,7 +136,7 @@ export class Batch implements ClaimUsers, WaiterBatch {
 
   private makeClaim(): OwnClaim {
     const { keyState } = this;
-    const claim = new BatchClaim<Batch>(keyState, this, this.call, keyState.connection.runtime.clock.now());
+    const claim = new BatchClaim<Batch>(keyState, this, this.call);
     keyState.append(claim);
     return claim;
   }
@@ -191,8 +191,7 @@ export class Batch implements ClaimUsers, WaiterBatch {
 
   private release(claim: OwnClaim): void {
     const { claims } = this;
-    if (claims.at(-1) === claim) claims.pop();
-    else claims.splice(claims.indexOf(claim), 1);
+    claims.splice(claims.indexOf(claim), 1);
     this.newest = claims.at(-1) ?? claim;
     claim.release();
   }

@@ -41,16 +41,19 @@ export class DueSet<T> {
   take(count = Infinity): T[] {
     const { members } = this;
     if (!members) return [];
-    if (members.size <= count) {
-      this.members = undefined;
-      return [...members];
-    }
-    const taken: T[] = [];
-    for (const member of members) {
-      if (taken.length >= count) break;
-      members.delete(member);
-      taken.push(member);
-    }
-    return taken;
+    if (members.size > count) return takeFirst(members, count);
+    this.members = undefined;
+    return [...members];
   }
+}
+
+/** Removes the `count` oldest members of `set`, and returns them. */
+export function takeFirst<T>(set: Set<T>, count: number): T[] {
+  const taken: T[] = [];
+  if (set.size === 0 || count <= 0) return taken;
+  for (const member of set) {
+    set.delete(member);
+    if (taken.push(member) >= count) break;
+  }
+  return taken;
 }

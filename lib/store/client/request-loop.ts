@@ -162,8 +162,7 @@ export class RequestLoop<Reply, Data> implements DriverHost<Data> {
     // The driver may have found a failure in the reply.
     const place = this.inFlight.indexOf(request);
     if (place < 0) return;
-    if (place === 0) this.inFlight.shift();
-    else this.inFlight.splice(place, 1);
+    this.inFlight.splice(place, 1);
     this.progress++;
     this.silence.answered();
     this.onTrial = this.onTrial === undefined ? this.inFlight.length : Math.max(0, this.onTrial - 1);

@@ -42,14 +42,3 @@ export class Throttle {
     }
   }
 }
-
-/** Removes the `count` oldest members of `set`, and returns them. */
-export function takeFirst<T>(set: Set<T>, count: number): T[] {
-  const taken: T[] = [];
-  if (set.size === 0 || count <= 0) return taken;
-  for (const member of set) {
-    set.delete(member);
-    if (taken.push(member) >= count) break;
-  }
-  return taken;
-}
