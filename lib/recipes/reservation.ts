@@ -5,6 +5,7 @@ import type { Duration } from '../common/values.js';
 import { currentScope } from '../core/context/scope.js';
 import { transactionsIn } from '../core/holding/transaction.js';
 import { FENCE_LOCK, type Fenceable, type Lock } from '../core/types/lock.js';
+import { TRUSTED_SHARE } from '../store/clock.js';
 import { parseLifetime } from './shared/options.js';
 import type { RecipeCall } from './shared/recipe-call.js';
 import { type Change, digest, type RecordView, REMOVAL, type Updated } from './shared/record-view.js';
@@ -84,7 +85,9 @@ class HeldReservation implements Reservation {
   /** Takes note of the store's answer to a request that was sent at `sentAtMonoMs`. */
   note({ record, nowMs }: Updated<unknown>, sentAtMonoMs: number): void {
     this.expiresAt = new Date(record?.expiresAtMs ?? 0);
-    this.#heldUntilMonoMs = sentAtMonoMs + this.expiresAt.getTime() - nowMs;
+    // The store tells the time in whole milliseconds, so nearly one more may have passed.
+    const leftMs = this.expiresAt.getTime() - nowMs - 1;
+    this.#heldUntilMonoMs = sentAtMonoMs + leftMs * TRUSTED_SHARE;
   }
 
   /** Whether the reservation still stands. If so, it then lasts for at least `ttlMs`. */

@@ -16,6 +16,9 @@ export interface Clock {
   nextTick(callback: () => void): void;
 }
 
+/** A holder gives up after this share of the time that a store gave it. The rest covers drift and a timer that fires late. */
+export const TRUSTED_SHARE = 0.9;
+
 /** The real clock. It looks the globals up on each call, so that fake timers take effect whenever a test installs them. */
 export const systemClock: Clock = {
   now: () => performance.now(),

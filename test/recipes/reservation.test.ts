@@ -1,6 +1,7 @@
 import { LockBackendError, LockLostError, LockService, LockUsageError } from 'nestjs-distributed-lock';
 import { memoryBackend } from 'nestjs-distributed-lock/testing';
-import { describe, expect, it } from 'vitest';
+import { describe, expect, it, vi } from 'vitest';
+import { FENCE_LOCK } from '../../lib/core/types/lock.js';
 import { cluster, pass, times, track, useFakeTimers, withWrite } from './support.js';
 
 useFakeTimers();
@@ -49,6 +50,21 @@ describe('a reservation', () => {
     await seat.release();
     await expect(seat.extend('1h')).rejects.toThrow(LockLostError);
     expect(await b.resume(next.ticket)).toBeDefined();
+  });
+
+  it.each([
+    ['is about to tick', 5, 1],
+    ['runs 5% fast', 60_000, 3000],
+  ])("stops fencing before it ends, although the store's clock %s", async (_, durationMs, aheadMs) => {
+    const { a, b } = cluster();
+    const seat = (await a.reserve('seat', durationMs))!;
+    const fencing = await seat[FENCE_LOCK]();
+    await pass(durationMs * 0.6);
+    fencing.assertHeld();
+    await pass(durationMs * 0.4 - aheadMs);
+    vi.setSystemTime(Date.now() + aheadMs);
+    expect(await b.resume(seat.ticket)).toBeUndefined();
+    expect(() => fencing.assertHeld()).toThrow(LockLostError);
   });
 
   it('is not found by a ticket that is changed or made up', async () => {

@@ -1,4 +1,4 @@
-import type { Clock } from '../../store/clock.js';
+import { type Clock, TRUSTED_SHARE } from '../../store/clock.js';
 import type { Claim, LockKind, LockMode, LockStore } from '../../store/contract.js';
 import type { Call } from '../application/call.js';
 import type { Connection } from '../application/connection.js';
@@ -20,9 +20,6 @@ export interface ClaimUsers {
   dropped(claim: BatchClaim<this>, tellHolders: () => void): void;
   failed(claim: BatchClaim<this>, cause: Error): void;
 }
-
-/** A holder gives up after this share of the lease. The rest covers clock drift and a timer that fires late. */
-const TRUSTED_SHARE = 0.9;
 
 /** A turn starts only with this share of the lease ahead of it, so that it outlives a blip of a third of a lease. */
 const FRESH_SHARE = 0.4;
