@@ -22,10 +22,10 @@ export class ZooKeeperClaim extends TrackedClaim {
   isBehindSomebody = false;
   stopWatching: (() => void) | undefined;
 
-  constructor(claim: Claim, owner: Owner, keeper: ClaimKeeper<unknown>) {
+  constructor(claim: Claim, { host, pid }: Owner, keeper: ClaimKeeper<unknown>) {
     super(claim, 0, keeper);
     const permits = claim.mode === 'semaphore' ? claim.permits : undefined;
-    this.content = encodeOwner({ ...owner, label: claim.label, permits });
+    this.content = encodeOwner({ host, pid, label: claim.label, permits });
   }
 
   /** Passes on how long the session is sure to last, and that the claim no longer waits for the store. */

@@ -79,12 +79,14 @@ export function parseQueueNode(name: string): QueueNode | undefined {
   const match = QUEUE_NODE.exec(name);
   if (!match) return undefined;
   const mode = match[1] === MARKERS.read ? 'read' : match[1] === MARKERS.write ? 'write' : 'exclusive';
-  return { name, sequence: Number(match[2]), mode, permits: parseInt(PERMITS_IN_NAME.exec(name)?.[1] ?? '0', 16) };
+  const count = PERMITS_IN_NAME.exec(name)?.[1];
+  return { name, sequence: Number(match[2]), mode, permits: count === undefined ? 0 : parseInt(count, 16) };
 }
 
 /** The queue among a node's children, first to last. */
 export function queueOf(children: readonly string[]): QueueNode[] {
-  return children.flatMap((name) => parseQueueNode(name) ?? []).sort((a, b) => a.sequence - b.sequence);
+  const nodes = children.map(parseQueueNode).filter((node) => node !== undefined);
+  return nodes.sort((a, b) => a.sequence - b.sequence);
 }
 
 /** Whether the node's number says where it stands in the queue. */
