@@ -1,5 +1,5 @@
 import { LockLostError, LockUsageError, toError } from '../common/errors.js';
-import { currentScope, runInside, type Scope } from '../core/context/scope.js';
+import { currentScope, isThenable, runInside, type Scope } from '../core/context/scope.js';
 import type { Transaction } from '../core/holding/transaction.js';
 import type { Lock } from '../core/types/lock.js';
 import { toSeconds } from '../sql-schema/dialects.js';
@@ -83,39 +83,42 @@ export class Fence<Tx> {
   }
 
   /** Runs one call's work in the transaction. If it fails, so does the savepoint around it, or else the transaction. */
-  run<T>(request: FenceRequest<Tx, T>): Promise<Awaited<T>> {
-    const { work } = request;
-    return this.takeTurn<Awaited<T>>(request.patience, async (call): Promise<Awaited<T>> => {
-      const first = this.ownLevel !== undefined && !this.first;
-      if (first) this.first = call;
-      let confine: ((failure: Error) => boolean) | undefined;
-      try {
-        if (this.failure) throw this.failure;
-        await this.fenceKeys(request, first);
-        this.assertHeld(request);
-        confine = this.supervision.enterCall?.();
-        const result = await runInside(currentScope(), call, () => work(this.tx));
-        this.assertHeld(request);
-        return result;
-      } catch (cause) {
-        const message = 'The transaction was rolled back, because a fencedTransaction call inside it failed.';
-        const failure = cause instanceof LockLostError ? cause : new LockUsageError(message, { cause });
-        if (failure === cause || this.failure || !confine?.(failure)) await this.fail(failure);
-        throw cause;
-      }
-    });
-  }
-
-  /** Runs `body` when no call beside the running one is at work in the transaction. */
-  async takeTurn<T>(patience: Patience, body: (call: FencedCall) => Promise<T>): Promise<T> {
-    if (this.closed) throw this.failure ?? tooLate();
-    const parent = this.parentIn(currentScope());
-    const call = parent === this.root && parent.empty ? parent.enter() : await waitForTurn(parent, patience);
+  async run<T>(request: FenceRequest<Tx, T>): Promise<Awaited<T>> {
+    const turn = this.takeTurn(request.patience);
+    const call = isThenable(turn) ? await turn : turn;
+    const first = this.ownLevel !== undefined && !this.first;
+    if (first) this.first = call;
+    let confine: ((failure: Error) => boolean) | undefined;
     try {
-      return await body(call);
+      if (this.failure) throw this.failure;
+      const { table } = request;
+      let fenced = this.tables.get(table.id);
+      fenced ??= this.addTable(table, (first ? table.knownName : undefined) ?? (await table.nameIn(this.tx, first)));
+      const fresh = this.addKeys(fenced, request.keys);
+      this.assertHeld(request);
+      if (this.adapter.dialect === 'mysql') await this.boundIdleSession();
+      this.raisedLate ||= !first && fresh.length > 0;
+      await this.lockRows(fenced, fresh, first);
+      this.assertHeld(request);
+      confine = this.supervision.enterCall?.();
+      const result = await runInside(currentScope(), call, () => request.work(this.tx));
+      this.assertHeld(request);
+      return result;
+    } catch (cause) {
+      const message = 'The transaction was rolled back, because a fencedTransaction call inside it failed.';
+      const failure = cause instanceof LockLostError ? cause : new LockUsageError(message, { cause });
+      if (failure === cause || this.failure || !confine?.(failure)) await this.fail(failure);
+      throw cause;
     } finally {
       call.end();
     }
+  }
+
+  /** Gives a turn once no call beside the running one is at work in the transaction. End it, also if the work fails. */
+  takeTurn(patience: Patience): FencedCall | Promise<FencedCall> {
+    if (this.closed) throw this.failure ?? tooLate();
+    const parent = this.parentIn(currentScope());
+    return parent === this.root && parent.empty ? parent.enter() : waitForTurn(parent, patience);
   }
 
   /** Resolves when no call is at work. One that was let in may outlast the call that stopped waiting for it. */
@@ -125,7 +128,7 @@ export class Fence<Tx> {
 
   /** Waits for the calls that are still at work, and throws unless the transaction may commit. */
   async beforeCommit(): Promise<void> {
-    await this.whenIdle();
+    if (!this.root.empty) await this.root.whenEmpty();
     this.closed = true;
     for (const { rows, keys } of this.failure ? [] : this.tables.values()) {
       for (const key of keys.values()) {
@@ -189,20 +192,15 @@ export class Fence<Tx> {
     return call ?? this.root;
   }
 
-  private async fenceKeys(request: FenceRequest<Tx, unknown>, first: boolean): Promise<void> {
-    const { table, keys } = request;
-    let fenced = this.tables.get(table.id);
-    if (!fenced) {
-      const { adapter, tx } = this;
-      const rows = new FenceRows(
-        table.dialect,
-        (first ? table.knownName : undefined) ?? (await table.nameIn(tx, first)),
-        (sql) => adapter.query(tx, sql),
-        this.leaseMs,
-      );
-      this.tables.set(table.id, (fenced = { rows, keys: new Map() }));
-    }
-    const known = fenced.keys;
+  private addTable({ id, dialect }: FenceTable<Tx>, name: string): Fenced {
+    const rows = new FenceRows(dialect, name, (sql) => this.adapter.query(this.tx, sql), this.leaseMs);
+    const fenced = { rows, keys: new Map<string, FencedKey>() };
+    this.tables.set(id, fenced);
+    return fenced;
+  }
+
+  /** Starts to watch the keys, and gives those whose rows have yet to be locked. */
+  private addKeys({ keys: known }: Fenced, keys: readonly FencedKey[]): FencedKey[] {
     const fresh = keys.filter(({ key, token, role }) => {
       const earlier = known.get(key);
       return earlier?.token !== token || (earlier.role === 'doubtful' && role !== 'doubtful');
@@ -212,10 +210,7 @@ export class Fence<Tx> {
       known.set(each.key, each);
       if (!this.closed) this.unwatches.push(watchLoss(each.lock, this.checkLocks));
     }
-    this.assertHeld(request);
-    if (this.adapter.dialect === 'mysql') await this.boundIdleSession();
-    this.raisedLate ||= !first && fresh.length > 0;
-    await this.lockRows(fenced, fresh, first);
+    return fresh;
   }
 
   private async lockRows({ rows }: Fenced, keys: readonly FencedKey[], first: boolean): Promise<void> {

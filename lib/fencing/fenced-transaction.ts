@@ -171,6 +171,18 @@ async function fenceToJoin<Tx>(
   return undefined;
 }
 
+/** For a call that has a transaction in its context, or fenced work that has failed. */
+async function joinOrRunInOwn<Tx, T>(
+  adapter: FullAdapter<Tx>,
+  request: FenceRequest<Tx, T>,
+  level: IsolationLevel,
+): Promise<Awaited<T>> {
+  const failed = failedCallsIn(currentScope(), adapter.database);
+  if (failed.length > 0) await refuseLeftOver(failed);
+  const fence = await fenceToJoin(adapter, request);
+  return await (fence ? fence.run(request) : runInOwn(adapter, request, level));
+}
+
 function readOptions<Tx>(
   adapter: FullAdapter<Tx>,
   options: FencedTransactionOptions,
@@ -202,14 +214,12 @@ export async function runFenced<Tx, T>(adapter: FullAdapter<Tx>, rest: readonly 
   const locks = locksIn(scope);
   const keys = implicit && locks.length > 1 ? await keysAround(scope, lock) : keysOf(lock);
   const request = { lock, keys, table, work, patience: patienceOf(lock) };
-  const run = async (): Promise<Awaited<T>> => {
-    if (adapter.open !== undefined) return await runInOpen(adapter, adapter.open, request);
-    const failed = failedCallsIn(scope, adapter.database);
-    if (failed.length > 0) await refuseLeftOver(failed);
-    const fence = transactionsIn(scope).length > 0 && (await fenceToJoin(adapter, request));
-    if (fence) return await fence.run(request);
+  const run = (): Promise<Awaited<T>> => {
+    if (adapter.open !== undefined) return runInOpen(adapter, adapter.open, request);
     // Under MySQL's own default, a nested call would read a snapshot from before it had its lock.
-    return await runInOwn(adapter, request, level ?? adapter.isolationLevel ?? 'READ COMMITTED');
+    const ownLevel = level ?? adapter.isolationLevel ?? 'READ COMMITTED';
+    const meetsOthers = openLinks(scope).some(({ enclosure }) => 'transaction' in enclosure);
+    return meetsOthers ? joinOrRunInOwn(adapter, request, ownLevel) : runInOwn(adapter, request, ownLevel);
   };
   // A handle from `acquire` is at work meanwhile, which the pool and a shutdown must see.
   const handle = asHeldLock(lock);

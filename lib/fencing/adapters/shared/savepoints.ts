@@ -29,14 +29,22 @@ export class Savepoints {
     return this.innermost !== undefined;
   }
 
+  /** Whether `beforeStatement` or `assertNotLeftOver` could stop a statement. */
+  get anyMatter(): boolean {
+    return this.anyOpen || this.anyUndone;
+  }
+
   /** Runs the data layer's savepoint. Inside fenced work it takes a turn, like a nested call. */
   async run<T>(savepoint: () => Promise<T>): Promise<T> {
     const fence = fenceOf(this.transaction);
     const atWork = fencedCallsIn(currentScope(), this.transaction).some(({ running }) => running);
     if (!fence || !atWork) return await this.track(undefined, savepoint);
-    return await fence.takeTurn(fence.patience, (call) =>
-      this.track(call, () => runInside(currentScope(), call, savepoint)),
-    );
+    const call = await fence.takeTurn(fence.patience);
+    try {
+      return await this.track(call, () => runInside(currentScope(), call, savepoint));
+    } finally {
+      call.end();
+    }
   }
 
   /** For `Supervision.enterCall`. */

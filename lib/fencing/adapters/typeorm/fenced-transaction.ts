@@ -133,6 +133,7 @@ async function fence<T>(source: DataSource | EntityManager, rest: unknown[]): Pr
   const given = openRunnerOf(source);
   const created = given || sqlite ? undefined : detach(() => dataSource.createQueryRunner('master'));
   // A test harness may give every caller the runner of the one transaction that it rolls back at the end.
-  const open = given ?? openRunnerOf(created) ?? (await unavoidableRunner(dataSource, sqlite));
+  let open = given ?? openRunnerOf(created);
+  if (!open && transactionsIn(currentScope()).length > 0) open = await unavoidableRunner(dataSource, sqlite);
   return await runFenced<EntityManager, T>(adapterOf(dataSource, database, open, open ? undefined : created), rest);
 }

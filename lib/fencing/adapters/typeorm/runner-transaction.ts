@@ -13,6 +13,10 @@ import { isPlainRead, type Query, StatementQueue } from '../shared/statements.js
 
 const MYSQL_STATUS_IN_TRANSACTION = 1;
 
+// As TypeORM writes them.
+const BEGINS = /^(START|SET) TRANSACTION/;
+const ENDS_SAVEPOINT = /^(ROLLBACK TO|RELEASE SAVEPOINT) /;
+
 /** What `QueryRunner.connect` gives on PostgreSQL and on SQLite. */
 interface DriverConnection {
   readonly inTransaction: boolean;
@@ -53,58 +57,34 @@ export class RunnerTransaction implements Supervision {
   /** Runs one of the fence's statements. On PostgreSQL the first travels in one request with `BEGIN`. */
   async fenceQuery(sql: string): Promise<Row[]> {
     if (this.state !== 'open') throw this.failure ?? tooLate();
-    const rows = await this.send(async () => {
-      const begin = this.deferred?.splice(0) ?? [];
-      if (begin.length === 0) return await this.query(sql);
-      // The isolation level becomes a part of START TRANSACTION.
-      const script = [...begin, sql].join('; ').replace('; SET TRANSACTION', '');
-      this.runner.connection.logger.logQuery(script, undefined, this.runner);
-      // Past TypeORM, which drops the rows of a request with several statements.
-      return (await ((await this.runner.connect()) as DriverConnection).query(script)).at(-1)?.rows;
-    });
+    const rows = await this.send(() => (this.deferred?.length ? this.beginWith(sql) : this.query(sql)));
     // The application's COMMIT was under way before the first call.
     if (!this.runner.isTransactionActive) throw tooLate();
     return Array.isArray(rows) ? (rows as Row[]) : rowsOf(rows);
   }
 
-  /** What the runner's `query` does while this is its transaction. */
-  async intercept(sql: string, rest: unknown[]): Promise<unknown> {
-    const { state, fence } = this;
-    if (state === 'committed' || this.statements.callerHasTurn) return await this.query(sql, ...rest);
+  /** What the runner's `query` does while this is its transaction. Not `async`: each statement would pay for that. */
+  intercept(sql: string, rest: unknown[]): Promise<unknown> {
+    const { state, fence, savepoints } = this;
+    if (state === 'committed' || this.statements.callerHasTurn) return this.query(sql, ...rest);
     // The application's runner goes on to other work, but not for fenced work that has outlived its transaction.
-    if (state === 'ended' && !this.own && !this.callerIsAtWork) return await this.query(sql, ...rest);
+    if (state === 'ended' && !this.own && !this.callerIsAtWork) return this.query(sql, ...rest);
+    const isUnfenced = !fence && !this.own && !this.failure;
     if (sql === 'ROLLBACK') {
-      await (fence || this.own || this.failure
-        ? this.rollBack(tooLate())
-        : this.query(sql, ...rest).finally(() => this.end('ended')));
-      return this.end('ended');
+      const end = (): void => this.end('ended');
+      return (isUnfenced ? this.query(sql, ...rest) : this.rollBack(tooLate())).finally(end);
     }
-    if (sql === 'COMMIT' && state !== 'committing') return await this.commit();
-    if (this.deferred && !fence && /^(START|SET) TRANSACTION/.test(sql)) return void this.deferred.push(sql);
+    if (sql === 'COMMIT' && state !== 'committing') return this.commit();
+    if (this.deferred && !fence && BEGINS.test(sql)) return Promise.resolve(void this.deferred.push(sql));
+    this.transaction.undoLog.note(sql);
+    if (isUnfenced) return this.sendUnfenced(sql, rest);
+    if (state !== 'committing') {
+      const meetsSavepoint = savepoints.anyMatter || ENDS_SAVEPOINT.test(sql);
+      return meetsSavepoint ? this.sendAmongSavepoints(sql, rest) : this.sendWork(sql, rest);
+    }
     // On SQLite the application's transaction has the runner that all other requests use too.
     const shared = !this.own && this.type === 'better-sqlite3';
-    const { undoLog } = this.transaction;
-    undoLog.note(sql);
-    if (!fence && !this.own && !this.failure) {
-      const keys = locksIn(currentScope()).flatMap((lock) => lock.holds.map(({ key }) => key));
-      if (keys.length > 0 && !isPlainRead(sql)) for (const key of keys) this.writtenUnder.add(key);
-      return await this.query(sql, ...rest).catch((error: unknown) => {
-        // Only the server's own errors have a severity.
-        undoLog.aborted ||= this.type === 'postgres' && 'severity' in toError(error);
-        throw error;
-      });
-    }
-    if (state === 'committing' && shared) return await this.statements.add(() => this.query(sql, ...rest));
-    if (state === 'committing') throw tooLate();
-    const undoes = sql.startsWith('ROLLBACK TO ');
-    if (undoes || sql.startsWith('RELEASE SAVEPOINT ')) await this.savepoints.beforeEnd(!undoes);
-    if (undoes) return await this.rollBackTo(sql, rest);
-    if (this.savepoints.anyOpen) await this.savepoints.beforeStatement(sql);
-    this.savepoints.assertNotLeftOver(sql);
-    return await this.send(() => {
-      const query = (): Promise<unknown> => this.query(sql, ...rest);
-      return this.deferred?.length ? this.begin().then(query) : query();
-    });
+    return shared ? this.statements.add(() => this.query(sql, ...rest)) : Promise.reject(tooLate());
   }
 
   enterCall(): (failure: Error) => boolean {
@@ -147,17 +127,49 @@ export class RunnerTransaction implements Supervision {
     return fencedCallsIn(currentScope(), this.transaction).some(({ running }) => running);
   }
 
+  private async beginWith(sql: string): Promise<Row[] | undefined> {
+    // The isolation level becomes a part of START TRANSACTION.
+    const script = `${this.deferred?.splice(0).join('; ').replace('; SET TRANSACTION', '')}; ${sql}`;
+    this.runner.connection.logger.logQuery(script, undefined, this.runner);
+    // Past TypeORM, which drops the rows of a request with several statements.
+    return (await ((await this.runner.connect()) as DriverConnection).query(script)).at(-1)?.rows;
+  }
+
+  private sendUnfenced(sql: string, rest: unknown[]): Promise<unknown> {
+    const locks = locksIn(currentScope());
+    if (locks.length > 0 && !isPlainRead(sql)) {
+      for (const { holds } of locks) for (const { key } of holds) this.writtenUnder.add(key);
+    }
+    return this.query(sql, ...rest).catch((error: unknown) => {
+      // Only the server's own errors have a severity.
+      this.transaction.undoLog.aborted ||= this.type === 'postgres' && 'severity' in toError(error);
+      throw error;
+    });
+  }
+
+  private async sendAmongSavepoints(sql: string, rest: unknown[]): Promise<unknown> {
+    const undoes = sql.startsWith('ROLLBACK TO ');
+    if (ENDS_SAVEPOINT.test(sql)) await this.savepoints.beforeEnd(!undoes);
+    if (undoes) return await this.rollBackTo(sql, rest);
+    if (this.savepoints.anyOpen) await this.savepoints.beforeStatement(sql);
+    this.savepoints.assertNotLeftOver(sql);
+    return await this.sendWork(sql, rest);
+  }
+
+  private sendWork(sql: string, rest: unknown[]): Promise<unknown> {
+    const query = (): Promise<unknown> => this.query(sql, ...rest);
+    return this.send(() => (this.deferred?.length ? this.begin().then(query) : query()));
+  }
+
   private send<T>(statement: () => Promise<T>): Promise<T> {
-    return this.statements.add(async () => {
+    return this.statements.add(() => {
       if (this.failure) throw this.failure;
       if (this.state === 'committed') throw tooLate();
-      try {
-        return await statement();
-      } catch (error) {
+      return statement().catch(async (error: unknown) => {
         this.sawError = true;
         if (!(await this.survivedError())) void this.rollBack(toError(error));
         throw error;
-      }
+      });
     });
   }
 
