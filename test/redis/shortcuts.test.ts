@@ -114,20 +114,23 @@ describe.skipIf(lacks('redis-server')).concurrent('A release by a plain HDEL', (
     return Object.assign(locks, { [Symbol.asyncDispose]: () => locks.close() });
   }
 
-  it('reports no loss if it ran, and a proxy answered with an error', async () => {
-    await using server = await startRedis();
-    const runThenFail = "redis.call('HDEL', KEYS[1], ARGV[1]) return { err = 'upstream failure' }";
-    let errorsLeft = 1;
-    await using mock = await startMock(server, (name, args) =>
-      name === 'hdel' && errorsLeft-- > 0 ? ['EVAL', runThenFail, '1', ...args] : undefined,
-    );
-    await using locks = stillLocker(mock.url);
+  it.each(['upstream failure', 'ERR Connection reset'])(
+    'reports no loss if it ran, and a proxy said %s',
+    async (text) => {
+      await using server = await startRedis();
+      const runThenFail = `redis.call('HDEL', KEYS[1], ARGV[1]) return { err = '${text}' }`;
+      let errorsLeft = 1;
+      await using mock = await startMock(server, (name, args) =>
+        name === 'hdel' && errorsLeft-- > 0 ? ['EVAL', runThenFail, '1', ...args] : undefined,
+      );
+      await using locks = stillLocker(mock.url);
 
-    expect(await locks.withLock('k', () => 'done')).toBe('done');
+      expect(await locks.withLock('k', () => 'done')).toBe('done');
 
-    expect(errorsLeft).toBeLessThan(1);
-    expect(await command(server, 'EXISTS', redisKey('k'))).toBe(0);
-  });
+      expect(errorsLeft).toBeLessThan(1);
+      expect(await command(server, 'EXISTS', redisKey('k'))).toBe(0);
+    },
+  );
 
   it('reports a loss if other data has taken the key, and leaves that alone', async () => {
     await using server = await startRedis();

@@ -24,6 +24,9 @@ export function permanentError(text: string): LockBackendError {
 /** Whether a script was refused because its keys are in different slots. */
 export const isCrossSlot = (error: unknown): boolean => /\bCROSSSLOT\b/.test(toError(error).message);
 
+/** Whether a command was refused because its key has other data. */
+export const isWrongType = (error: Error): boolean => error.message.startsWith('WRONGTYPE ');
+
 /** The error of a request that comes after `close`. */
 export const closedError = (): Error => new Error('the connection was closed at shutdown');
 

@@ -1,5 +1,6 @@
 import { LockBackendError } from '../../common/errors.js';
 import type { ClaimRequest } from '../../store/client/driver.js';
+import { isWrongType } from './errors.js';
 import { type ClaimData, dataOf, type RedisClaim } from './key-claims.js';
 import { type Operation, OPERATIONS, type Reply } from './protocol.js';
 import type { ServerLink } from './server-link.js';
@@ -45,8 +46,12 @@ export class ShardSender {
     const askScript = (): Promise<Reply> => this.runScript(link, request, operations);
     return link.commands.callWithText('hdel', [dataOf(only).claims.key, `=${only.claim.id}`]).then(
       (removed) => (removed === 1 ? removed : askScript()),
-      // After any other error, such as a proxy's, the HDEL may have run, and the script would report a loss.
-      (error: Error) => (error instanceof LockBackendError ? askScript() : Promise.reject(error)),
+      (error: Error) => {
+        if (!(error instanceof LockBackendError)) throw error;
+        // A proxy may answer with any error although the HDEL has run.
+        only.releaseRepeated ||= !isWrongType(error);
+        return askScript();
+      },
     );
   }
 
