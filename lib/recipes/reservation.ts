@@ -8,7 +8,7 @@ import { FENCE_LOCK, type Fenceable, type Lock } from '../core/types/lock.js';
 import { TRUSTED_SHARE } from '../store/clock.js';
 import { parseLifetime } from './shared/options.js';
 import type { RecipeCall } from './shared/recipe-call.js';
-import { type Change, digest, type RecordView, REMOVAL, type Updated } from './shared/record-view.js';
+import { type Change, decode, digest, type RecordView, REMOVAL, type Updated } from './shared/record-view.js';
 
 /** A key that is held for a time, by whoever has the ticket. No process needs to stay alive for it. */
 export interface Reservation extends Fenceable {
@@ -99,7 +99,8 @@ class HeldReservation implements Reservation {
       const result = tokenOf(view);
       return ttlMs > view.leftMs ? { result, write: { state: { hash, token: String(result) }, ttlMs } } : { result };
     });
-    if (updated.result === undefined) return false;
+    // A release that shared the round trip may have ended it, and the record may be the next reservation's.
+    if (updated.result === undefined || decode<Reserved>(updated).state?.hash !== hash) return false;
     this.token = updated.result;
     this.note(updated, sentAtMonoMs);
     return true;

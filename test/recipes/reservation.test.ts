@@ -67,6 +67,17 @@ describe('a reservation', () => {
     expect(() => fencing.assertHeld()).toThrow(LockLostError);
   });
 
+  it('does not fence for the time of the next reservation, which shared its round trip', async () => {
+    const { a } = cluster();
+    const seat = (await a.reserve('seat', '1s'))!;
+    const same = (await a.resume(seat.ticket))!;
+    const fencing = track(seat[FENCE_LOCK]());
+    const [, next] = await Promise.all([same.release(), a.reserve('seat', '1h')]);
+    await pass(0);
+    expect(fencing.error).toBeInstanceOf(LockLostError);
+    expect(seat.expiresAt.getTime()).toBeLessThan(next!.expiresAt.getTime());
+  });
+
   it('is not found by a ticket that is changed or made up', async () => {
     const { a } = cluster();
     const { ticket } = (await a.reserve('é /?', '1m'))!;
