@@ -48,9 +48,9 @@ describe.concurrent('a process that knew the server before', { timeout: 90_000 }
     await client.connect();
     const { rows } = await client.query('SELECT pg_backend_pid() AS pid');
 
+    const killedAt = performance.now();
     // As for lack of memory. The main process lives on, drops the shared memory and recovers from the log.
     process.kill(rows[0].pid, 'SIGKILL');
-    const killedAt = performance.now();
 
     await until(() =>
       locks.ping().then(
