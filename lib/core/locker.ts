@@ -148,7 +148,7 @@ export class Locker {
 
   /** Resolves if the back end answers, and rejects with `LockBackendError` if not. */
   async ping(backend?: string): Promise<void> {
-    await this.connectionOf(backend).ask('reach the store', (store) => store.ping());
+    await this.connectionOf(backend).ping();
   }
 
   /** Throws what a call with these options would be refused with, so that a mistake can fail the boot. */

@@ -1,7 +1,15 @@
 import { Logger } from '@nestjs/common';
-import { type Claim, LockService, type LockStore, LockTimeoutError } from 'nestjs-distributed-lock';
-import { afterEach, beforeEach, expect, it, vi } from 'vitest';
+import {
+  type Claim,
+  LockBackendError,
+  LockService,
+  type LockStore,
+  LockTimeoutError,
+  type StoreContext,
+} from 'nestjs-distributed-lock';
+import { afterEach, beforeEach, describe, expect, it, vi } from 'vitest';
 import { Random } from '../faults/random.js';
+import { pass, sleep, track } from '../recipes/support.js';
 
 Logger.overrideLogger(false);
 beforeEach(() => {
@@ -12,7 +20,7 @@ beforeEach(() => {
 afterEach(() => void (vi.useRealTimers(), vi.restoreAllMocks()));
 
 const ONE_WAY_MS = 40;
-const travel = () => new Promise((resolve) => setTimeout(resolve, ONE_WAY_MS));
+const travel = () => sleep(ONE_WAY_MS);
 
 /** Applications that share one exclusive key in a store 80 ms away. */
 function distantApplications(count: number): LockService[] {
@@ -74,6 +82,13 @@ it.each([
   expect(Math.max(...ends.map(({ waitedMs }) => waitedMs))).toBeLessThanOrEqual(2000 + 12 * 80 + 1);
 });
 
+it('goes on serving when no application ever has two calls waiting', async () => {
+  const applications = distantApplications(32);
+  // Each asks every 640 ms.
+  const ends = await stream(20, (index, work) => applications[index % 32].withLock('k', work, { wait: 500 }));
+  expect(ends.filter(({ index, error }) => index >= 400 && index < 900 && !error).length).toBeGreaterThan(20);
+});
+
 it('ends waits on time behind a holder that does not move', async () => {
   const [a, b] = distantApplications(2);
   void a.acquire('k', { maxHold: Infinity });
@@ -85,4 +100,69 @@ it('keeps up with 50 calls a second from two methods of one application', async 
   const [locks] = distantApplications(1);
   const ends = await stream(20, (index, work) => locks.withLock('k', work, { label: index % 2 ? 'sell' : 'restock' }));
   expect(ends.filter(({ error, waitedMs }) => error || waitedMs > 1000)).toEqual([]);
+});
+
+/** The key `a` has another holder at each look. Any other key is free. */
+function movingStore(roundTripMs: number) {
+  const claims: Claim[] = [];
+  const link = { context: undefined as unknown as StoreContext };
+  let looks = 0;
+  const store = {
+    async enqueue(claim: Claim) {
+      const sentAtMonoMs = performance.now();
+      claims.push(claim);
+      await sleep(roundTripMs);
+      claim.confirm(sentAtMonoMs, Infinity);
+      if (claim.key !== 'a') claim.grant(1n);
+    },
+    release: async () => {},
+    inspect: () =>
+      sleep(roundTripMs).then(() => ({
+        holders: [{ mode: 'exclusive', host: 'h', since: new Date(++looks) }],
+        waiters: [],
+      })),
+    // Like a SCAN of a large Redis, which is many quick round trips.
+    list: () => sleep(1000).then(() => []),
+  } as unknown as LockStore;
+  const locks = new LockService({ backend: { type: 'test', open: (context) => ((link.context = context), store) } });
+  return { locks, claims, link };
+}
+
+describe('a waiter that stays past its deadline', () => {
+  // The median draw: a stay of 1.04 round trips.
+  beforeEach(() => void vi.spyOn(Math, 'random').mockReturnValue(0.5));
+
+  it('gets its second key, which is free', async () => {
+    const { locks, claims } = movingStore(80);
+    track(locks.acquire('a', { wait: 1900 }));
+    await pass(100);
+    const both = track(locks.acquire(['a', 'b'], { wait: 2000 }));
+    await pass(2040);
+    claims[1].grant(1n);
+    await pass(2000);
+    expect(both.value?.keys).toEqual(['a', 'b']);
+  });
+
+  it('does not call its second key busy, for which the store is down', async () => {
+    const { locks, claims, link } = movingStore(80);
+    track(locks.acquire('a', { wait: 1900 }));
+    await pass(100);
+    const both = track(locks.acquire(['a', 'b'], { wait: 2000 }));
+    link.context.reportOutage(new Error('this shard is down'), ({ key }) => key === 'b');
+    await pass(2040);
+    claims[1].grant(1n);
+    await pass(2000);
+    expect(both.error).toBeInstanceOf(LockBackendError);
+  });
+
+  it('ends on time on a link of 1 ms, although a list() took long', async () => {
+    const { locks } = movingStore(1);
+    track(locks.acquire('a', { wait: 1900 }));
+    await pass(100);
+    const call = track(locks.acquire('a', { wait: 2000 }));
+    await pass(100);
+    track(locks.list(''));
+    await pass(1900 + 100 + 12);
+    expect(call.settled).toBe(true);
+  });
 });

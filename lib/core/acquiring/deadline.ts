@@ -71,6 +71,7 @@ const leadMsOf = (waitMs: number): number => Math.min(Math.floor(waitMs / 2), SI
 export class Deadline {
   private lookup: Lookup | undefined;
   private overdue = false;
+  private hasStayed = false;
 
   constructor(private readonly wait: TimedWait) {}
 
@@ -153,7 +154,7 @@ export class Deadline {
   private expire(): void {
     const { claim } = this.wait;
     if (claim && (this.outage || claim.awaitsStore || !claim.fresh || this.isSilent(claim))) this.endAsUnreachable();
-    else if (claim?.keyState.isMoving) this.stayForGrant();
+    else if (claim?.keyState.isMoving && !this.hasStayed) this.stayForGrant();
     else this.endAsBusy();
   }
 
@@ -165,9 +166,12 @@ export class Deadline {
   private stayForGrant(): void {
     const { connection, limits } = this.wait.call;
     const roundTrips = Math.min(-Math.log(1 - connection.runtime.clock.random()) * MEAN_STAY, LONGEST_STAY);
-    const leftMs = limits.waitMs + Math.min(roundTrips * connection.answerMs, SLOW_LINK_GRACE_MS) - this.waitedMs;
+    const stayMs = Math.min(roundTrips * connection.answerMs, SLOW_LINK_GRACE_MS - GRACE_MS);
+    const leftMs = limits.waitMs + stayMs - this.waitedMs;
     this.overdue = false;
-    if (leftMs >= 1) this.wait.after(leftMs, () => this.endAsBusy());
+    this.hasStayed = true;
+    // It is judged anew, since it may have got this key by then and be waiting for its next.
+    if (leftMs >= 1) this.wait.after(leftMs, () => this.atDeadline());
     else this.endAsBusy();
   }
 

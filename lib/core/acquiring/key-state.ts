@@ -26,6 +26,7 @@ class KeyState implements BatchOwner {
   holders = 0;
   isMoving = false;
   newest: OwnClaim | undefined;
+  /** Kept while the key is idle, since a process may never have more than one waiter, who looks once. */
   private lastSeenHolders: string | undefined;
   private lookup: Promise<ClaimInfo[] | undefined> | undefined;
 
@@ -65,7 +66,7 @@ class KeyState implements BatchOwner {
       this.newest = ahead;
       if (ahead) return;
       // Its answer would be about holders who have left.
-      this.lookup = this.lastSeenHolders = undefined;
+      this.lookup = undefined;
       this.isMoving = false;
       this.registry.noteIdle();
     }

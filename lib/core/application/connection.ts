@@ -82,18 +82,24 @@ export class Connection {
   async ask<T>(action: string, request: (store: LockStore) => Promise<T>, key?: string): Promise<T> {
     const { settings, clock } = this.runtime;
     const release = this.retain();
-    const askedAtMonoMs = clock.now();
     try {
       const boxed = request(this.usableStore()).then((result) => ({ result }));
       const answer = await timeLimit(clock, settings.leaseMs, boxed);
       if (!answer) throw this.outages.causeFor() ?? new Error(`no answer in ${settings.leaseMs} ms`);
-      this.noteAnswer(Math.max(askedAtMonoMs, this.connectedAtMonoMs ?? -Infinity), clock.now());
       return answer.result;
     } catch (error) {
       throw error instanceof LockError ? error : this.unreachable(action, toError(error), key);
     } finally {
       release();
     }
+  }
+
+  /** Also measures the link, which a request such as `list` cannot: that may be many round trips. */
+  async ping(): Promise<void> {
+    const { clock } = this.runtime;
+    const askedAtMonoMs = clock.now();
+    await this.ask('reach the store', (store) => store.ping());
+    this.noteAnswer(Math.max(askedAtMonoMs, this.connectedAtMonoMs ?? -Infinity), clock.now());
   }
 
   private usableStore(): LockStore {
