@@ -63,6 +63,9 @@ export class RedisConnection {
     client.on('end', () => onFailure(new Error('the connection was closed')));
     // The login is a request too. Asking the sentinels, which comes before it, has a time limit of its own.
     client.once('connect', () => void this.expect(new Promise((resolve) => client.once('ready', resolve))));
+    // Node hands a chunk straight over only if a listener came through `on`. ioredis prepends its own, which costs each
+    // reply a pass through the stream's buffer and one more tick.
+    client.once('ready', () => client.stream.on('data', () => undefined));
   }
 
   get address(): string {
