@@ -1,9 +1,15 @@
 import { timeLimit } from '../../store/clock.js';
 import type { ConnectionSettings } from './connection.js';
 
-export const CUT_OFF =
-  'no replica answers this Redis primary, and fewer than half of the sentinels or Cluster primaries confirm that it ' +
-  'still is one, so it may have been replaced';
+/** Why a link to a primary that nobody vouches for has ended. */
+export class CutOffError extends Error {
+  constructor() {
+    super(
+      'no replica answers this Redis primary, and fewer than half of the sentinels or Cluster primaries confirm that ' +
+        'it still is one, so it may have been replaced',
+    );
+  }
+}
 
 /** Asks one sentinel, or one primary of a Cluster, whether the link's server is still a primary. */
 export type Voter = (signal: AbortSignal) => Promise<boolean>;
@@ -37,7 +43,7 @@ export class PrimaryCheck {
     if ((await timeLimit(clock, silenceMs / 2, byReplica)) !== undefined) return sentAtMonoMs;
     const byVote = this.vote().then((atMonoMs) => atMonoMs && Math.min(atMonoMs, sentAtMonoMs));
     const atMonoMs = await Promise.race([byReplica.then((at) => at ?? byVote), byVote.then((at) => at ?? byReplica)]);
-    if (atMonoMs === undefined) this.link.fail(new Error(CUT_OFF));
+    if (atMonoMs === undefined) this.link.fail(new CutOffError());
     return atMonoMs;
   }
 

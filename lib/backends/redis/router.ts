@@ -5,7 +5,7 @@ import type { StoreContext } from '../../store/contract.js';
 import { ClusterSlots, slotOf } from './cluster-slots.js';
 import { discoveryMs } from './connection.js';
 import { closedError } from './errors.js';
-import { CUT_OFF, type Voter } from './primary-check.js';
+import { CutOffError, type Voter } from './primary-check.js';
 import { sentinelVoters } from './sentinel-voters.js';
 import { type LinkSettings, ServerLink } from './server-link.js';
 import { type BaseClient, isCluster } from './source.js';
@@ -89,8 +89,9 @@ export class Router {
     this.sentinelMisses = noSentinel ? this.sentinelMisses + 1 : 0;
     const sentinelCommandTimeout = discoveryMs(this.sentinelMisses, this.settings.silenceMs);
     // The first sentinel may be cut off together with the old primary.
-    if (known?.failure?.message === CUT_OFF)
+    if (known?.failure instanceof CutOffError) {
       this.sentinels &&= [...this.sentinels.slice(1), ...this.sentinels.slice(0, 1)];
+    }
     const { sentinels, settings } = this;
     const votersOn = (link: ServerLink): Voter[] =>
       cluster?.votersOn(address) ?? sentinelVoters(base as Redis, link.commands.address, settings);

@@ -5,7 +5,7 @@ import { timeLimit } from '../../store/clock.js';
 import type { StoreContext } from '../../store/contract.js';
 import { type ConnectionSettings, RedisConnection, SINGLE_USE } from './connection.js';
 import { isCrossSlot } from './errors.js';
-import { CUT_OFF, PrimaryCheck, type Voter } from './primary-check.js';
+import { CutOffError, PrimaryCheck, type Voter } from './primary-check.js';
 import type { Reply } from './protocol.js';
 import { Replication, type ReplicaPolicy } from './replication.js';
 import { scriptFor, type Script } from './script.js';
@@ -129,7 +129,7 @@ export class ServerLink {
   private async checkLonePrimary(): Promise<void> {
     const { primaryCheck, replication, settings } = this;
     if (!primaryCheck || settings.isCluster || settings.replicas.acks === 0 || replication.needed) return;
-    if ((await primaryCheck.vote()) === undefined) throw new Error(CUT_OFF);
+    if ((await primaryCheck.vote()) === undefined) throw new CutOffError();
   }
 
   /** Notices a new replica or policy, a promotion under an open connection, and a subscription that has gone silent. */
