@@ -110,6 +110,19 @@ const floor =
     };
   };
 
+/** The least that a fair lock can do: one token in a list, with no lease. It blocks its connection, so it has one caller. */
+const fairFloor: Factory = async (address) => {
+  const client = new Redis(address);
+  let made: Promise<unknown> | undefined;
+  const lua = "if redis.call('SET', KEYS[2], 1, 'NX') then redis.call('RPUSH', KEYS[1], 1) end";
+  return async (key, work) => {
+    await (made ??= client.eval(lua, 2, key, `${key}:made`));
+    await client.blpop(key, 0);
+    await work();
+    await client.rpush(key, 1);
+  };
+};
+
 const PATIENT = 1_000_000;
 
 /** The peers that renew their lease, at their defaults and with a 1 ms retry. */
@@ -138,6 +151,7 @@ export const OUR_PERMITS = 'ours, 3 permits';
 export const OUR_READERS = 'ours, read lock';
 export const FLOOR = 'bare SET NX and delete';
 export const PIPELINED_FLOOR = 'the same, auto-pipelined';
+export const FAIR_FLOOR = 'bare BLPOP and RPUSH';
 export const UNBATCHED = 'ours, batchWindow 0';
 export const NO_LOCK = 'one caller, no lock';
 export const CURATOR = 'Curator';
@@ -152,6 +166,7 @@ export const CONTENDERS: Readonly<Record<string, Factory>> = {
   [OUR_PERMITS]: ours((locks) => (key, work) => locks.withSemaphore(key, 3, work)),
   [FLOOR]: floor(false),
   [PIPELINED_FLOOR]: floor(true),
+  [FAIR_FLOOR]: fairFloor,
   [NO_LOCK]: async () => (_key, work) => work(),
   ...PEERS,
   ...PEER_PERMITS,

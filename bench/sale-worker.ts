@@ -1,6 +1,7 @@
 // One of the processes that sell the same product, as the README does or in one of the ways that it competes with.
 import { on } from 'node:events';
 import type * as SqlEntry from 'nestjs-distributed-lock/typeorm';
+import type { Client, QueryResult } from 'pg';
 import { DataSource, type EntityManager, EntitySchema } from 'typeorm';
 import { built, openService } from './contenders.js';
 import { sharedNowMs, type Window } from './job.js';
@@ -42,11 +43,29 @@ async function takeOne(manager: EntityManager, id: number, lock?: { mode: 'pessi
   await manager.update(Product, id, { stock: stock - 1 });
 }
 
+async function takeOneFencedByHand(source: DataSource, id: number, token: bigint): Promise<void> {
+  const runner = source.createQueryRunner();
+  const client = (await runner.connect()) as Client;
+  const [, raised] = (await client.query(
+    `BEGIN; INSERT INTO fence VALUES (${id}, ${token}) ` +
+      'ON CONFLICT (id) DO UPDATE SET token = GREATEST(fence.token, excluded.token) RETURNING token',
+  )) as unknown as QueryResult<{ token: string }>[];
+  if (raised?.rows[0]?.token !== String(token)) throw new Error('A later holder has written.');
+  await takeOne(runner.manager, id);
+  await runner.query('COMMIT');
+  await runner.release();
+}
+
 const SELLERS = {
   'ours, fenced': async (source, redis) => {
     const locks = await openService(redis);
     const { fencedTransaction } = await built<typeof SqlEntry>('typeorm');
     return (id) => locks.withLock(`stock:${id}`, () => fencedTransaction(source, (tx) => takeOne(tx, id)));
+  },
+  // The least that any fence can cost: it watches no statement, joins nothing and sets no time limit.
+  'ours, a fence by hand': async (source, redis) => {
+    const locks = await openService(redis);
+    return (id) => locks.withLock(`stock:${id}`, ({ token }) => takeOneFencedByHand(source, id, token));
   },
   'ours, a plain transaction': async (source, redis) => {
     const locks = await openService(redis);

@@ -25,6 +25,7 @@ const WARM: Plan = { rounds: 5, leadMs: 700, measuredMs: 2000 };
 const YARDSTICK: SellerName = 'SELECT … FOR UPDATE';
 const SELLERS: readonly SellerName[] = [
   'ours, fenced',
+  'ours, a fence by hand',
   'ours, a plain transaction',
   YARDSTICK,
   'pg_advisory_xact_lock',
@@ -38,7 +39,9 @@ interface Shop {
 
 async function openShop(seller: SellerName): Promise<Shop> {
   const file = join(__dirname, 'sale-worker.ts');
-  const workers = Array.from({ length: PROCESSES }, () => startChild(file, { args: [seller] }));
+  // While other sellers run, V8 would take these processes for idle, and throw away much of their optimised code.
+  const nodeArgs = ['--no-memory-reducer'];
+  const workers = Array.from({ length: PROCESSES }, () => startChild(file, { args: [seller], nodeArgs }));
   await Promise.all(workers.map((worker) => worker.next()));
   return { seller, workers };
 }
@@ -99,6 +102,7 @@ async function main(): Promise<void> {
   const shops: Shop[] = [];
   try {
     await database.query('CREATE TABLE product (id serial PRIMARY KEY, stock integer NOT NULL)');
+    await database.query('CREATE TABLE fence (id integer PRIMARY KEY, token bigint NOT NULL)');
     for (const seller of SELLERS) shops.push(await openShop(seller));
     console.log('| Delay each way | Seller | Sales per second | Beside `FOR UPDATE` |\n| --- | --- | --: | --: |');
     printRows('none, 3 s after the start', await measure(database, shops, near, JUST_STARTED));

@@ -1,5 +1,6 @@
 import {
   CURATOR,
+  FAIR_FLOOR,
   FLOOR,
   NO_LOCK,
   OUR_PERMITS,
@@ -70,7 +71,7 @@ export const SCENARIOS: readonly Scenario[] = [
     title: 'One key, 4 processes × 16 callers',
     store: 'redis',
     load: hot,
-    contenders: [...everyone, UNBATCHED],
+    contenders: [...everyone, UNBATCHED, NO_LOCK],
     goals: [faster(2)],
   },
   {
@@ -102,7 +103,7 @@ export const SCENARIOS: readonly Scenario[] = [
     title: 'One key, 4 × 1',
     store: 'redis',
     load: { ...hot, callers: 1 },
-    contenders: everyone,
+    contenders: [...everyone, FAIR_FLOOR],
     // A fair lock changes holder more often by its nature, so the price of that stands beside it.
     goals: [
       { about: 'changes of holder', of: 'changesPerSecond', rivals: renewing, atLeast: 4 },
