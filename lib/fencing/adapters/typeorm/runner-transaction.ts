@@ -135,12 +135,12 @@ export class RunnerTransaction implements Supervision {
     return (await ((await this.runner.connect()) as DriverConnection).query(script)).at(-1)?.rows;
   }
 
-  private sendUnfenced(sql: string, rest: unknown[]): Promise<unknown> {
+  private async sendUnfenced(sql: string, rest: unknown[]): Promise<unknown> {
     const locks = locksIn(currentScope());
     if (locks.length > 0 && !isPlainRead(sql)) {
       for (const { holds } of locks) for (const { key } of holds) this.writtenUnder.add(key);
     }
-    return this.query(sql, ...rest).catch((error: unknown) => {
+    return await this.query(sql, ...rest).catch((error: unknown) => {
       // Only the server's own errors have a severity.
       this.transaction.undoLog.aborted ||= this.type === 'postgres' && 'severity' in toError(error);
       throw error;
