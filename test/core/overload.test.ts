@@ -132,12 +132,12 @@ describe('a waiter that stays past its deadline', () => {
   // The median draw: a stay of 1.04 round trips.
   beforeEach(() => void vi.spyOn(Math, 'random').mockReturnValue(0.5));
 
-  it('gets its second key, which is free', async () => {
-    const { locks, claims } = movingStore(80);
+  it.each([80, 200])('gets its second key, which is free, on a link of %d ms', async (roundTripMs) => {
+    const { locks, claims } = movingStore(roundTripMs);
     track(locks.acquire('a', { wait: 1900 }));
-    await pass(100);
+    await pass(2 * roundTripMs);
     const both = track(locks.acquire(['a', 'b'], { wait: 2000 }));
-    await pass(2040);
+    await pass(2000 + 0.75 * roundTripMs);
     claims[1].grant(1n);
     await pass(2000);
     expect(both.value?.keys).toEqual(['a', 'b']);
@@ -153,6 +153,30 @@ describe('a waiter that stays past its deadline', () => {
     claims[1].grant(1n);
     await pass(2000);
     expect(both.error).toBeInstanceOf(LockBackendError);
+  });
+
+  it('runs over by at most 1.5 s in all', async () => {
+    const { locks, claims } = movingStore(1300);
+    track(locks.acquire('a', { wait: 1000 }));
+    await pass(10_000);
+    track(locks.acquire('a', { wait: 2000 }));
+    await pass(1000);
+    const both = track(locks.acquire(['a', 'b'], { wait: 2000 }));
+    await pass(3300);
+    claims[2].grant(1n);
+    await pass(10);
+    expect([both.settled, claims[3].key]).toEqual([false, 'b']);
+    await pass(190);
+    expect(both.settled).toBe(true);
+  });
+
+  it('does not stay because the key had another holder an hour ago', async () => {
+    const { locks } = movingStore(80);
+    track(locks.acquire('a', { wait: 500 }));
+    await pass(3_600_000);
+    const call = track(locks.acquire('a', { wait: 2000 }));
+    await pass(2000);
+    expect(call.error).toBeInstanceOf(LockTimeoutError);
   });
 
   it('ends on time on a link of 1 ms, although a list() took long', async () => {

@@ -36,6 +36,7 @@ export class BatchClaim<Batch extends ClaimUsers> implements Claim, ClaimStatus,
   readonly permits: number;
   readonly tryOnly: boolean;
   readonly label: string | undefined;
+  readonly madeAtMonoMs: number;
   /** The lease that the store confirmed, or 0 while it has not answered. */
   leaseMs = 0;
   heldUntilMonoMs = -Infinity;
@@ -54,7 +55,6 @@ export class BatchClaim<Batch extends ClaimUsers> implements Claim, ClaimStatus,
   ended = false;
   private readonly store: LockStore;
   private readonly clock: Clock;
-  private readonly madeAtMonoMs: number;
   /** Set while the time until the store's first answer is being measured. */
   private isTimed = false;
   private confirmedAtMonoMs = -Infinity;

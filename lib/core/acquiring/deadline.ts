@@ -7,8 +7,8 @@ export interface ClaimedKey {
   readonly key: string;
   /** How many of this application's callers hold it. */
   holders: number;
-  /** Whether the last two looks at its holders showed different ones. */
-  readonly isMoving: boolean;
+  /** The time between the last two looks at its holders if they showed different ones, and otherwise `Infinity`. */
+  readonly movedWithinMs: number;
   /** Who holds it, or `undefined` if the store failed. */
   lookUpHolders(): Promise<ClaimInfo[] | undefined>;
 }
@@ -16,6 +16,7 @@ export interface ClaimedKey {
 /** What the store has said about a waiter's claim. */
 export interface ClaimStatus extends LockTarget {
   readonly keyState: ClaimedKey;
+  readonly madeAtMonoMs: number;
   readonly leaseMs: number;
   readonly fresh: boolean;
   readonly awaitsStore: boolean;
@@ -48,7 +49,7 @@ const SILENT_AFTER_MS = 500;
 /** How far past `wait` an answer that is on its way may come. Without it, `wait: 1` would blame a healthy store. */
 const GRACE_MS = 100;
 
-/** The same on a link that is known to be too slow to answer within `wait`. */
+/** The most that a wait runs over, on a link that is known to be slow. */
 const SLOW_LINK_GRACE_MS = 1500;
 
 /** An answer may take this many times as long as the last one, as when it is behind another request. */
@@ -56,7 +57,7 @@ const SLOWER_BY = 3;
 
 /** In round trips, how long a waiter in a moving queue stays past its deadline on average, and at most. */
 const MEAN_STAY = 1.5;
-const LONGEST_STAY = 12;
+const LONGEST_STAY = 9;
 
 /** How long a try waits for a store that is known to be down, which covers a reconnect. */
 const TRY_PATIENCE_MS = 1000;
@@ -104,6 +105,10 @@ export class Deadline {
     return this.nowMonoMs - this.wait.askedAtMonoMs;
   }
 
+  private get graceLeftMs(): number {
+    return this.wait.call.limits.waitMs + SLOW_LINK_GRACE_MS - this.waitedMs;
+  }
+
   private get outage(): Error | undefined {
     const { call, claim, key } = this.wait;
     return call.connection.outages.causeFor(claim ?? { key, kind: call.kind });
@@ -126,13 +131,14 @@ export class Deadline {
     const answerDue = claim && (claim.awaitsStore || this.lookup?.pending);
     if (!answerDue || this.outage) return this.expire();
     this.overdue = true;
-    this.awaitAnswer(Math.min(SLOWER_BY * call.connection.answerMs, call.limits.waitMs + SLOW_LINK_GRACE_MS));
+    this.awaitAnswer(claim.madeAtMonoMs + SLOWER_BY * call.connection.answerMs);
   }
 
-  /** Runs over by the usual grace, and while the store has not answered for the claim, until it has waited `limitMs`. */
-  private awaitAnswer(limitMs: number): void {
-    this.wait.after(GRACE_MS, () => {
-      if (this.waitedMs < limitMs && this.wait.claim?.awaitsStore && !this.outage) this.awaitAnswer(limitMs);
+  /** Runs over by the usual grace, and while the store has not answered for the claim, until `dueAtMonoMs`. */
+  private awaitAnswer(dueAtMonoMs: number): void {
+    this.wait.after(Math.min(GRACE_MS, this.graceLeftMs), () => {
+      const mayCome = this.nowMonoMs < dueAtMonoMs && this.wait.claim?.awaitsStore && !this.outage;
+      if (mayCome && this.graceLeftMs >= 1) this.awaitAnswer(dueAtMonoMs);
       else this.expire();
     });
   }
@@ -154,7 +160,7 @@ export class Deadline {
   private expire(): void {
     const { claim } = this.wait;
     if (claim && (this.outage || claim.awaitsStore || !claim.fresh || this.isSilent(claim))) this.endAsUnreachable();
-    else if (claim?.keyState.isMoving && !this.hasStayed) this.stayForGrant();
+    else if (claim && !this.hasStayed && this.isMoving(claim)) this.stayForGrant();
     else this.endAsBusy();
   }
 
@@ -173,6 +179,12 @@ export class Deadline {
     // It is judged anew, since it may have got this key by then and be waiting for its next.
     if (leftMs >= 1) this.wait.after(leftMs, () => this.atDeadline());
     else this.endAsBusy();
+  }
+
+  /** A process that waits one call at a time looks once for each, so the look before may be a wait and a pause ago. */
+  private isMoving({ keyState }: ClaimStatus): boolean {
+    const { limits, connection } = this.wait.call;
+    return keyState.movedWithinMs <= 2 * limits.waitMs + connection.runtime.settings.leaseMs;
   }
 
   private isSilent({ leaseMs }: ClaimStatus): boolean {

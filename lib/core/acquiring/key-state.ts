@@ -24,10 +24,10 @@ const statesOfConnection = new WeakMap<Connection, Record<LockKind, KeyStates>>(
 /** What one application has going on one key of one back end. */
 class KeyState implements BatchOwner {
   holders = 0;
-  isMoving = false;
+  movedWithinMs = Infinity;
   newest: OwnClaim | undefined;
   /** Kept while the key is idle, since a process may never have more than one waiter, who looks once. */
-  private lastSeenHolders: string | undefined;
+  private lastLook: { readonly seen: string; readonly atMonoMs: number } | undefined;
   private lookup: Promise<ClaimInfo[] | undefined> | undefined;
 
   constructor(
@@ -67,7 +67,7 @@ class KeyState implements BatchOwner {
       if (ahead) return;
       // Its answer would be about holders who have left.
       this.lookup = undefined;
-      this.isMoving = false;
+      this.movedWithinMs = Infinity;
       this.registry.noteIdle();
     }
   }
@@ -99,10 +99,12 @@ class KeyState implements BatchOwner {
   }
 
   private noteHolders(holders: ClaimInfo[]): ClaimInfo[] {
-    const seen = JSON.stringify(holders);
+    const { lastLook } = this;
+    const look = { seen: JSON.stringify(holders), atMonoMs: this.connection.runtime.clock.now() };
     // A store that needs two requests finds nobody if the holder has changed between them.
-    this.isMoving = this.lastSeenHolders !== undefined && (seen !== this.lastSeenHolders || holders.length === 0);
-    this.lastSeenHolders = seen;
+    const hasMoved = lastLook && (look.seen !== lastLook.seen || holders.length === 0);
+    this.movedWithinMs = hasMoved ? look.atMonoMs - lastLook.atMonoMs : Infinity;
+    this.lastLook = look;
     return holders;
   }
 }
