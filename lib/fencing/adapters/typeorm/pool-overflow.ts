@@ -1,4 +1,4 @@
-import { currentScope } from '../../../core/context/scope.js';
+import { currentScope, openLinks } from '../../../core/context/scope.js';
 import { locksIn } from '../../../core/holding/held-lock.js';
 import { type Transaction, transactionsIn } from '../../../core/holding/transaction.js';
 
@@ -63,7 +63,7 @@ export class PoolOverflow<Pooled> {
   async obtain(fromPool: () => Promise<Pooled>): Promise<Pooled> {
     const hasSpare = this.access.hasSpare?.();
     const regular = fromPool();
-    if (!hasSpare && this.open.size > 0 && this.heldKeys().length > 0) {
+    if (!hasSpare && this.open.size > 0 && (callerIsFenced() || this.heldKeys().length > 0)) {
       for (const askedAtMonoMs = performance.now(); !(await settlesWithin(STALLED_AFTER_MS, regular));) {
         const stalled = performance.now() - Math.max(askedAtMonoMs, this.servedAtMonoMs) >= STALLED_AFTER_MS - 1;
         const extra = stalled && this.callerIsAwaited() ? this.obtainExtra(fromPool) : undefined;
@@ -111,6 +111,11 @@ export class PoolOverflow<Pooled> {
       settings[name] = size;
     }
   }
+}
+
+/** Whether the running call is fenced work or the fence itself. With a reservation, that is inside no lock. */
+function callerIsFenced(): boolean {
+  return openLinks(currentScope()).some(({ enclosure: { kind } }) => kind === 'fenced call' || kind === 'statement');
 }
 
 function settlesWithin(ms: number, work: Promise<unknown>): Promise<boolean> {
