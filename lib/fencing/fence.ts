@@ -95,6 +95,7 @@ export class Fence<Tx> {
       let fenced = this.tables.get(table.id);
       fenced ??= this.addTable(table, (first ? table.knownName : undefined) ?? (await table.nameIn(this.tx, first)));
       const fresh = this.addKeys(fenced, request.keys);
+      if (!asHeldLock(request.lock)) this.transaction.standIns.push(request.lock);
       this.assertHeld(request);
       if (this.adapter.dialect === 'mysql') await this.boundIdleSession();
       this.raisedLate ||= !first && fresh.length > 0;

@@ -66,6 +66,11 @@ export function readTicket(ticket: unknown): TicketPlace | undefined {
   }
 }
 
+/** What a fence gets in place of a lock. */
+interface StandIn {
+  readonly reservation?: HeldReservation;
+}
+
 class HeldReservation implements Reservation {
   token = 0n;
   expiresAt = new Date(0);
@@ -153,7 +158,7 @@ class HeldReservation implements Reservation {
     const key = backend.lockKeyOf(target);
     const { name, leaseMs } = backend;
     const lock = { key, keys: [key], mode: 'exclusive', backend: name, leaseMs, token, signal, assertHeld };
-    return { ...lock, tokenFor: () => token } as unknown as Lock;
+    return { tokenFor: () => token, reservation: this, ...lock } as unknown as Lock;
   }
 
   toJSON(): object {
@@ -205,6 +210,10 @@ export async function reserve(call: RecipeCall, key: string, ttlMs: number): Pro
 
 /** The reservation that `ticket` stands for, or `undefined` if it has ended. */
 export async function resume(call: RecipeCall, key: string, ticket: string): Promise<Reservation | undefined> {
-  const reservation = new HeldReservation(call, key, ticket);
+  // A transaction that it fences must hear of an extension, and must end before a release takes effect.
+  const fencing = transactionsIn(currentScope())
+    .flatMap(({ standIns }): StandIn[] => standIns)
+    .find(({ reservation }) => reservation?.ticket === ticket);
+  const reservation = fencing?.reservation ?? new HeldReservation(call, key, ticket);
   return (await reservation.refresh(call)) ? reservation : undefined;
 }

@@ -53,6 +53,8 @@ export class Transaction implements InTransaction, LossListener {
   readonly transaction = this;
   readonly lockWaits = new Set<LockWait>();
   readonly undoLog = new UndoLog();
+  /** What it is fenced with besides real locks, such as the stand-in of a reservation. */
+  readonly standIns: object[] = [];
   /** Where the fence opened it, if the fence did. */
   openedIn: Scope;
   open = true;
