@@ -1,5 +1,6 @@
 export {
   LockBackendError,
+  LockDeadlockError,
   LockError,
   type LockErrorOptions,
   LockKeyError,

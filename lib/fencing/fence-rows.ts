@@ -1,4 +1,4 @@
-import { LockBackendError, LockLostError, LockUsageError, quote } from '../common/errors.js';
+import { LockBackendError, LockDeadlockError, LockLostError, LockUsageError, quote } from '../common/errors.js';
 import { codeOf, type Dialect, type Row } from '../sql-schema/dialects.js';
 import type { FencedKey } from './fenced-keys.js';
 
@@ -6,6 +6,7 @@ import type { FencedKey } from './fenced-keys.js';
 type Tokens = Map<string, bigint>;
 
 const ROW_WAIT_TIMEOUTS = new Set(['55P03', 'ER_LOCK_WAIT_TIMEOUT']);
+const DEADLOCKS = new Set(['40P01', 'ER_LOCK_DEADLOCK']);
 const STALE_SNAPSHOTS = new Set(['40001', 'ER_CHECKREAD', 'ER_TABLE_DEF_CHANGED', 'SQLITE_BUSY_SNAPSHOT']);
 const LONGEST_POSTGRES_TIMEOUT_MS = 2 ** 31 - 1;
 
@@ -37,6 +38,13 @@ export class StaleSnapshotError extends LockUsageError {
 function explained(cause: unknown, keys: readonly FencedKey[]): unknown {
   const key = keys[0]?.key ?? '';
   if (STALE_SNAPSHOTS.has(codeOf(cause))) return new StaleSnapshotError(key, cause);
+  if (DEADLOCKS.has(codeOf(cause))) {
+    return new LockDeadlockError(
+      `Cannot fence a transaction with ${quote(key)}: the database ended it, since it and another waited for each ` +
+        'other. Run it again, and nest fenced calls in one order.',
+      { key, cause },
+    );
+  }
   if (!ROW_WAIT_TIMEOUTS.has(codeOf(cause))) return cause;
   return new LockBackendError(
     `Cannot fence a transaction with ${quote(key)}: another kept its fence row for too long, and may be waiting ` +

@@ -1,4 +1,4 @@
-import { describeValue, LockLostError, LockUsageError, quote } from '../common/errors.js';
+import { describeValue, LockDeadlockError, LockLostError, LockUsageError, quote } from '../common/errors.js';
 import { checkOptionNames } from '../common/values.js';
 import { findAwaiting } from '../core/context/awaiting.js';
 import { currentScope, openLinks, type Scope } from '../core/context/scope.js';
@@ -27,8 +27,11 @@ export interface FencedTransactionOptions {
 
 const DEFAULT_WAIT_MS = 30_000;
 
-/** A transaction that could not begin is tried again: for a missing table, and a few busy holders. */
-const MOST_BEGINNINGS = 5;
+/**
+ * A transaction that could not begin is tried again: for a missing table, a few busy holders, and MySQL's deadlock among
+ * those who wait for a key's first row when its insert is rolled back.
+ */
+const MOST_BEGINNINGS = 10;
 
 /** The lock's own `wait`, unless that says "try once" or "for good", which are not meant for this. */
 function patienceOf(lock: Lock): Patience {
@@ -97,7 +100,7 @@ async function runInOwn<Tx, T>(
       if (started || beginnings === MOST_BEGINNINGS) throw error;
       if (error instanceof BeginAgain) await error.prepare();
       else if (table.dialect.isMissingTable(error)) table.forget();
-      else if (!(error instanceof StaleSnapshotError)) throw error;
+      else if (!(error instanceof StaleSnapshotError || error instanceof LockDeadlockError)) throw error;
     }
   }
 }

@@ -11,6 +11,3 @@ export class LockRateLimitError extends LockTimeoutError {
     this.retryAfterMs = options.retryAfterMs;
   }
 }
-
-/** The call was chosen to give up, to end the cycle of waits that the message names. Its work did not run. */
-export class LockDeadlockError extends LockTimeoutError {}

@@ -1,6 +1,6 @@
 export type { RecipeName } from '../core/types/events.js';
 export type { ElectOptions, Leadership } from './election.js';
-export { LockDeadlockError, LockRateLimitError } from './errors.js';
+export { LockRateLimitError } from './errors.js';
 export type { ListRecipesOptions, RecipeState } from './inspection.js';
 export type { Latch, LatchCallOptions, LatchOptions } from './latch.js';
 export type { OnceOptions } from './once/once.js';

@@ -1,4 +1,4 @@
-import { LockLostError, LockUsageError, Once } from 'nestjs-distributed-lock';
+import { LockDeadlockError, LockLostError, LockUsageError, Once } from 'nestjs-distributed-lock';
 import { fencedTransaction as fencedWithPg } from 'nestjs-distributed-lock/pg';
 import { fencedTransaction } from 'nestjs-distributed-lock/typeorm';
 import { type ClientBase, Pool } from 'pg';
@@ -58,6 +58,72 @@ describe.skipIf(lacks('postgres')).concurrent('in a fenced transaction', () => {
     );
     expect([await database.notes(), await b.resume(seat.ticket)]).toEqual([['booked'], undefined]);
   });
+
+  it('a reservation that is resumed inside its transaction extends that, and is released after it', async () => {
+    await using database = await openDatabase();
+    const { a, b } = cluster();
+    const seat = (await a.reserve('seat', '1m'))!;
+    await fencedTransaction(database.source, seat, async () => {
+      const again = (await a.resume(seat.ticket))!;
+      await again.extend('1h');
+      expect(seat.expiresAt).toEqual(again.expiresAt);
+      await again.release();
+      expect(await b.reserve('seat', '1m')).toBeUndefined();
+    });
+    expect(await b.reserve('seat', '1m')).toBeDefined();
+  });
+
+  it.each(['around', 'inside'])(
+    'a reservation gets a connection if transactions %s its own fill the pool',
+    async (where) => {
+      const url = await freshDatabase('postgres');
+      const source = await new DataSource({ type: 'postgres', url, poolSize: 1 }).initialize();
+      await using app = await boot({ providers: [{ provide: DataSource, useValue: source }] });
+      const seat = (await app.locks.reserve('seat', '1m'))!;
+      const ask = (manager: EntityManager) => manager.query('SELECT 1 AS one');
+      const rows = await (where === 'around'
+        ? source.transaction(() => fencedTransaction(source, seat, ask))
+        : fencedTransaction(source, seat, () => source.transaction(ask)));
+      await source.destroy();
+      expect(rows).toEqual([{ one: 1 }]);
+    },
+  );
+
+  it('reservations that are nested in opposite orders end in one LockDeadlockError', async () => {
+    await using database = await openDatabase();
+    const { source, note } = database;
+    const { a } = cluster();
+    const seats = [(await a.reserve('x', '1m'))!, (await a.reserve('y', '1m'))!];
+    const inside = [new Gate(), new Gate()];
+    const book = (first: number) =>
+      fencedTransaction(source, seats[first], async () => {
+        inside[first].open();
+        await inside[1 - first].opened;
+        await fencedTransaction(source, seats[1 - first], note('booked'));
+      }).catch((error) => error);
+    expect((await Promise.all([book(0), book(1)])).filter(Boolean)).toEqual([expect.any(LockDeadlockError)]);
+    expect(await database.notes()).toEqual(['booked']);
+  });
+
+  it.skipIf(lacks('mysql'))(
+    "those who wait for a key's first fence row go on when MySQL rolls that back",
+    async () => {
+      const url = await freshDatabase('mysql');
+      const source = await openDataSource(url);
+      const seat = (await cluster().a.reserve('seat', '1m'))!;
+      const [entered, decline] = [new Gate(), new Gate()];
+      const declined = fencedTransaction(source, seat, () => (entered.open(), decline.opened.then(failing)));
+      await entered.opened;
+      const clicks = Promise.allSettled([1, 2, 3].map((click) => fencedTransaction(source, seat, () => click)));
+      const waiting = "SELECT 1 FROM information_schema.processlist WHERE db = DATABASE() AND info LIKE 'INSERT INTO%'";
+      await until(async () => (await source.query(waiting)).length === 3);
+      decline.open();
+      await quietly(declined);
+      const outcomes = await clicks;
+      await source.destroy();
+      expect(outcomes).toEqual([1, 2, 3].map((value) => ({ status: 'fulfilled', value })));
+    },
+  );
 
   it("once keeps its result only if the caller's transaction commits", async () => {
     await using database = await openDatabase();

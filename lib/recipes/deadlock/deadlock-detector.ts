@@ -1,6 +1,5 @@
-import { LockUsageError, quote } from '../../common/errors.js';
+import { LockUsageError, quote, LockDeadlockError } from '../../common/errors.js';
 import { detach } from '../../core/context/scope.js';
-import { LockDeadlockError } from '../errors.js';
 import type { RecipeBackend } from '../shared/recipe-backend.js';
 import { digest, randomId } from '../shared/record-view.js';
 import {

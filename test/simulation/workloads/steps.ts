@@ -1,5 +1,5 @@
 import type { Lock } from '../../../lib/core/types/lock.js';
-import { LockDeadlockError } from '../../../lib/recipes/errors.js';
+import { LockDeadlockError } from '../../../lib/common/errors.js';
 import type { EntryOf, RecipeName } from '../history.js';
 import type { Worker } from '../worker.js';
 
