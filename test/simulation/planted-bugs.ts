@@ -15,7 +15,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   },
   {
     name: 'A holder trusts the whole lease, with no allowance for drift',
-    file: 'core/acquiring/batch-claim.ts',
+    file: 'store/clock.ts',
     right: 'const TRUSTED_SHARE = 0.9;',
     wrong: 'const TRUSTED_SHARE = 1;',
   },
