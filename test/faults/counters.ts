@@ -24,8 +24,8 @@ export async function readHead(sql: Sql, name: string): Promise<string | null> {
 }
 
 export async function writeHead(sql: Sql, name: string, call: string, parent: string | null, token: bigint) {
-  await sql`UPDATE counters SET head = ${call} WHERE name = ${name}`;
   await sql`INSERT INTO updates VALUES (${name}, ${call}, ${parent}, ${String(token)})`;
+  await sql`UPDATE counters SET head = ${call} WHERE name = ${name}`;
 }
 
 export async function writeNote(sql: Sql, name: string, call: string): Promise<void> {

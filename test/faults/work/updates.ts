@@ -25,8 +25,8 @@ export function typeormLayer(source: DataSource | EntityManager): Layer {
   return {
     sql: sqlOf(source),
     async transaction(work) {
-      const body = (manager: EntityManager) => work(sqlOf(manager));
-      await (job.fenced ? fencedTransaction(source, body) : source.transaction('READ COMMITTED', body));
+      // Nothing ends an unfenced transaction, so a halted worker's would keep its rows from everybody else.
+      await (job.fenced ? fencedTransaction(source, (manager) => work(sqlOf(manager))) : work(sqlOf(source)));
     },
   };
 }
