@@ -167,7 +167,19 @@ describe('a waiter that stays past its deadline', () => {
     await pass(10);
     expect([both.settled, claims[3].key]).toEqual([false, 'b']);
     await pass(190);
-    expect(both.settled).toBe(true);
+    expect(both.error).toBeInstanceOf(LockTimeoutError);
+    expect(both.error.message).toMatch('The keys before "b" took all 2000 ms');
+  });
+
+  it('gets three further keys that are free', async () => {
+    const { locks, claims } = movingStore(200);
+    track(locks.acquire('a', { wait: 1900 }));
+    await pass(400);
+    const all = track(locks.acquire(['a', 'b', 'c', 'd'], { wait: 2000 }));
+    await pass(1700 + 290);
+    claims[1].grant(1n);
+    await pass(600);
+    expect(all.value?.keys).toHaveLength(4);
   });
 
   it('does not stay because the key had another holder an hour ago', async () => {

@@ -29,9 +29,11 @@ export interface TimedWait {
   readonly key: string;
   readonly askedAtMonoMs: number;
   readonly claim: ClaimStatus | undefined;
+  /** Whether it has been let in at a key before this one. */
+  readonly hasTakenKey: boolean;
   /** Replaces the wait's one timer. */
   after(ms: number, step: () => void): void;
-  endAsBusy(holders: readonly ClaimInfo[]): void;
+  endAsBusy(holders: readonly ClaimInfo[] | 'earlier keys'): void;
   abort(error: unknown): void;
 }
 
@@ -49,13 +51,14 @@ const SILENT_AFTER_MS = 500;
 /** How far past `wait` an answer that is on its way may come. Without it, `wait: 1` would blame a healthy store. */
 const GRACE_MS = 100;
 
-/** The most that a wait runs over, on a link that is known to be slow. */
+/** On a link that is known to be slow, it runs over by this many round trips more, but never by more than the time below. */
+const GRACE_ROUND_TRIPS = 12;
 const SLOW_LINK_GRACE_MS = 1500;
 
 /** An answer may take this many times as long as the last one, as when it is behind another request. */
 const SLOWER_BY = 3;
 
-/** In round trips, how long a waiter in a moving queue stays past its deadline on average, and at most. */
+/** In round trips, how long a waiter in a moving queue stays on average, and at most. Its further keys get the rest. */
 const MEAN_STAY = 1.5;
 const LONGEST_STAY = 9;
 
@@ -106,7 +109,9 @@ export class Deadline {
   }
 
   private get graceLeftMs(): number {
-    return this.wait.call.limits.waitMs + SLOW_LINK_GRACE_MS - this.waitedMs;
+    const { limits, connection } = this.wait.call;
+    const graceMs = Math.min(GRACE_MS + GRACE_ROUND_TRIPS * connection.answerMs, SLOW_LINK_GRACE_MS);
+    return limits.waitMs + graceMs - this.waitedMs;
   }
 
   private get outage(): Error | undefined {
@@ -131,16 +136,22 @@ export class Deadline {
     const answerDue = claim && (claim.awaitsStore || this.lookup?.pending);
     if (!answerDue || this.outage) return this.expire();
     this.overdue = true;
-    this.awaitAnswer(claim.madeAtMonoMs + SLOWER_BY * call.connection.answerMs);
+    this.awaitAnswer();
   }
 
-  /** Runs over by the usual grace, and while the store has not answered for the claim, until `dueAtMonoMs`. */
-  private awaitAnswer(dueAtMonoMs: number): void {
+  /** Runs over by the usual grace, and on while an answer may yet come, as for one free key after another. */
+  private awaitAnswer(): void {
     this.wait.after(Math.min(GRACE_MS, this.graceLeftMs), () => {
-      const mayCome = this.nowMonoMs < dueAtMonoMs && this.wait.claim?.awaitsStore && !this.outage;
-      if (mayCome && this.graceLeftMs >= 1) this.awaitAnswer(dueAtMonoMs);
+      if (this.graceLeftMs >= 1 && this.isAnswerOnItsWay()) this.awaitAnswer();
       else this.expire();
     });
+  }
+
+  /** Whether the claim is unanswered, and too young for that to be the store's fault. */
+  private isAnswerOnItsWay(): boolean {
+    const { call, claim } = this.wait;
+    if (claim?.leaseMs !== 0 || claim.heldBackBy !== undefined || this.outage) return false;
+    return this.nowMonoMs - claim.madeAtMonoMs < Math.max(SLOWER_BY * call.connection.answerMs, GRACE_MS);
   }
 
   private lookUp(keyState: ClaimedKey): void {
@@ -159,7 +170,9 @@ export class Deadline {
 
   private expire(): void {
     const { claim } = this.wait;
-    if (claim && (this.outage || claim.awaitsStore || !claim.fresh || this.isSilent(claim))) this.endAsUnreachable();
+    if (this.wait.hasTakenKey && this.isAnswerOnItsWay()) this.wait.endAsBusy('earlier keys');
+    else if (claim && (this.outage || claim.awaitsStore || !claim.fresh || this.isSilent(claim)))
+      this.endAsUnreachable();
     else if (claim && !this.hasStayed && this.isMoving(claim)) this.stayForGrant();
     else this.endAsBusy();
   }
@@ -172,8 +185,10 @@ export class Deadline {
   private stayForGrant(): void {
     const { connection, limits } = this.wait.call;
     const roundTrips = Math.min(-Math.log(1 - connection.runtime.clock.random()) * MEAN_STAY, LONGEST_STAY);
-    const stayMs = Math.min(roundTrips * connection.answerMs, SLOW_LINK_GRACE_MS - GRACE_MS);
-    const leftMs = limits.waitMs + stayMs - this.waitedMs;
+    const leftMs = Math.min(
+      limits.waitMs + roundTrips * connection.answerMs - this.waitedMs,
+      this.graceLeftMs - GRACE_MS,
+    );
     this.overdue = false;
     this.hasStayed = true;
     // It is judged anew, since it may have got this key by then and be waiting for its next.

@@ -38,3 +38,11 @@ export function timeoutError({ kind, limits }: Call, key: string, blockers: Bloc
   const what = limits.waitMs === 0 ? 'is busy' : `stayed busy for ${limits.waitMs} ms`;
   return new LockTimeoutError(`The ${kind} ${quote(key)} ${what}. ${explain(blockers)}`, { key });
 }
+
+/** The error of a call whose time ran out just as it asked for a further key. */
+export function earlierKeysError({ limits }: Call, key: string): LockTimeoutError {
+  return new LockTimeoutError(
+    `The keys before ${quote(key)} took all ${limits.waitMs} ms of the wait. Raise "wait", or take fewer keys at once.`,
+    { key },
+  );
+}

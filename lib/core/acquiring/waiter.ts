@@ -8,7 +8,7 @@ import type { ActiveWait } from '../application/runtime.js';
 import { lookAfter } from '../context/awaiting.js';
 import type { Branch, ReentryFrame } from '../holding/reentry-frame.js';
 import { type ClaimStatus, Deadline, type TimedWait } from './deadline.js';
-import { timeoutError } from './timeout-error.js';
+import { earlierKeysError, timeoutError } from './timeout-error.js';
 
 /** The batch that a waiter is part of. */
 export interface WaiterBatch {
@@ -22,6 +22,7 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
   batch: WaiterBatch | undefined;
   /** Says whether the key is held in the call's own context, by a holder that was not seen to await it. */
   suspectsHolder: (() => boolean) | undefined;
+  hasTakenKey = false;
   ended = false;
   private place: RosterPlace<ActiveWait> | undefined;
   /** The frame among whose branches it waits, if it does. */
@@ -108,6 +109,7 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
   admit(frame: ReentryFrame): void {
     this.batch = this.parent = undefined;
     this.frame = frame;
+    this.hasTakenKey = true;
     this.wake();
   }
 
@@ -125,9 +127,10 @@ export class Waiter implements Abortable, ActiveWait, Branch, TimedWait {
     else new Deadline(this).refused(this.claim.keyState);
   }
 
-  endAsBusy(holders: readonly ClaimInfo[]): void {
+  endAsBusy(holders: readonly ClaimInfo[] | 'earlier keys'): void {
     const { call, key, claim } = this;
     if (call.optional) return this.giveUp('busy');
+    if (holders === 'earlier keys') return this.abort(earlierKeysError(call, key));
     const blockers = claim ? { holders, heldHere: claim.keyState.holders > 0 } : 'branch';
     this.abort(timeoutError(call, key, this.suspectsHolder?.() ? 'own context' : blockers));
   }
