@@ -86,12 +86,11 @@ export class StatementGate<Tx> {
   }
 
   /** Runs one of the fence's own statements. */
-  async query(sql: string): Promise<readonly Row[]> {
-    try {
-      return await this.run(() => this.interception.query(sql));
-    } catch (error) {
-      throw error === this.failure ? error : withDriverCode(error);
-    }
+  query(sql: string): Promise<readonly Row[]> {
+    // The error gets its code first, since it may become the failure of the transaction.
+    return this.run(() =>
+      this.interception.query(sql).catch((error: unknown) => Promise.reject(withDriverCode(error))),
+    );
   }
 
   /** Runs a statement of the layer's, which may be its `COMMIT` or `ROLLBACK`. */
