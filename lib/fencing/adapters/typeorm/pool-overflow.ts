@@ -63,7 +63,11 @@ export class PoolOverflow<Pooled> {
   async obtain(fromPool: () => Promise<Pooled>): Promise<Pooled> {
     const hasSpare = this.access.hasSpare?.();
     const regular = fromPool();
-    if (!hasSpare && this.open.size > 0 && (callerIsFenced() || this.heldKeys().length > 0)) {
+    if (
+      !hasSpare &&
+      this.open.size > 0 &&
+      (this.heldKeys().length > 0 || (callerIsFenced() && this.callerHasConnection()))
+    ) {
       for (const askedAtMonoMs = performance.now(); !(await settlesWithin(STALLED_AFTER_MS, regular));) {
         const stalled = performance.now() - Math.max(askedAtMonoMs, this.servedAtMonoMs) >= STALLED_AFTER_MS - 1;
         const extra = stalled && this.callerIsAwaited() ? this.obtainExtra(fromPool) : undefined;
@@ -87,9 +91,13 @@ export class PoolOverflow<Pooled> {
     return holds.map(({ key, call }) => ({ key, waiters: call.connection.runtime.waiters }));
   }
 
+  private callerHasConnection(): boolean {
+    return transactionsIn(currentScope()).some((transaction) => this.open.has(transaction));
+  }
+
   /** Whether one of the pool's transactions may be waiting for the running call. */
   private callerIsAwaited(): boolean {
-    if (transactionsIn(currentScope()).some((transaction) => this.open.has(transaction))) return true;
+    if (this.callerHasConnection()) return true;
     if (![...this.open.keys()].some(({ lockWaits }) => lockWaits.size > 0)) return false;
     return this.heldKeys().some(({ key, waiters }) => [...waiters].some((waiter) => waiter.key === key));
   }
