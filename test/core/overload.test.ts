@@ -202,3 +202,25 @@ describe('a waiter that stays past its deadline', () => {
     expect(call.settled).toBe(true);
   });
 });
+
+/** Every key is free. The store answers for `a` after `stallMs`, and never again. */
+function failingStore(stallMs: number) {
+  const never = () => new Promise(() => {});
+  const store = {
+    async enqueue(claim: Claim) {
+      const sentAtMonoMs = performance.now();
+      await (claim.key === 'a' ? sleep(stallMs) : never());
+      claim.confirm(sentAtMonoMs, 10_000);
+      claim.grant(1n);
+    },
+    release: async () => {},
+    inspect: never,
+  } as unknown as LockStore;
+  return new LockService({ backend: { type: 'test', open: () => store } });
+}
+
+it.each(['acquire', 'tryAcquire'] as const)('%s blames a store that stalls and then goes silent', async (method) => {
+  const call = track(failingStore(900)[method](['a', 'b'], { wait: 1000 }));
+  await pass(2501);
+  expect(call).toEqual({ settled: true, error: expect.any(LockBackendError) });
+});

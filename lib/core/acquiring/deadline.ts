@@ -170,10 +170,10 @@ export class Deadline {
 
   private expire(): void {
     const { claim } = this.wait;
-    if (this.wait.hasTakenKey && this.isAnswerOnItsWay()) this.wait.endAsBusy('earlier keys');
-    else if (claim && (this.outage || claim.awaitsStore || !claim.fresh || this.isSilent(claim)))
-      this.endAsUnreachable();
-    else if (claim && !this.hasStayed && this.isMoving(claim)) this.stayForGrant();
+    if (!claim) this.endAsBusy();
+    else if (this.isBetweenKeys(claim)) this.wait.endAsBusy('earlier keys');
+    else if (this.outage || claim.awaitsStore || !claim.fresh || this.isSilent(claim)) this.endAsUnreachable();
+    else if (!this.hasStayed && this.isMoving(claim)) this.stayForGrant();
     else this.endAsBusy();
   }
 
@@ -194,6 +194,11 @@ export class Deadline {
     // It is judged anew, since it may have got this key by then and be waiting for its next.
     if (leftMs >= 1) this.wait.after(leftMs, () => this.atDeadline());
     else this.endAsBusy();
+  }
+
+  /** Whether the call has only just asked for a further key. */
+  private isBetweenKeys({ madeAtMonoMs }: ClaimStatus): boolean {
+    return this.wait.hasTakenKey && this.isAnswerOnItsWay() && this.nowMonoMs - madeAtMonoMs < SILENT_AFTER_MS;
   }
 
   /** A process that waits one call at a time looks once for each, so the look before may be a wait and a pause ago. */
