@@ -1,32 +1,22 @@
 // `npm run faults`. Progress goes to standard error, and the report, in Markdown, to standard output.
 // Servers and workers end with this process however it ends, so Ctrl-C needs no handler.
 import { closeSync, openSync, writeFileSync } from 'node:fs';
-import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
 import { inspect } from 'node:util';
 import { Throttle } from '../../lib/store/client/throttle.js';
 import { demand, ServerPool, tempDir } from '../support/index.js';
 import { buildReleased } from '../support/released.js';
 import { readArguments, type Settings, USAGE } from './arguments.js';
-import { launch } from './launch.js';
+import { Launcher } from './launcher.js';
 import { type Plan, plansOf } from './plans.js';
 import { explain, type Outcome, reportOn } from './report.js';
 import { describeStep, type Step } from './schedule.js';
 import { TARGETS } from './targets/index.js';
 
-/** Waits for a turn, and gives the way to end it. `ends` gets a promise of that end at once. */
-function turnAt(throttle: Throttle, ends: Promise<void>[] = []): Promise<() => void> {
-  return new Promise((resolve) => ends.push(throttle.run(() => new Promise((end) => resolve(end)))));
-}
-
 /** The runs of one command, and what they share. */
 class Campaign {
   private readonly pool = new ServerPool();
-  /** Starting takes all the CPU that it can get. So few runs start at once, and those that have wait for the others. */
-  private readonly starting = new Throttle(2 * availableParallelism());
-  /** A worker's first calls cost many times what later ones do, so few runs begin to work at once. */
-  private readonly warming = new Throttle(availableParallelism());
-  private readonly starts: Promise<void>[] = [];
+  private readonly launcher = new Launcher();
   private faults = 0;
 
   constructor(
@@ -46,32 +36,24 @@ class Campaign {
     const { leaseMs, pauses, only, verbose, total = Infinity } = this.settings;
     const { name, control, backend, isMixed } = plan;
     const enough = join(this.dir, 'enough');
-    let warmedUp = () => {};
     const onStep = (step: Step) => {
-      warmedUp();
       if (verbose || step.number % 10 === 0) console.error(`${name}: ${describeStep(step)}`);
       if (!control && ++this.faults === total) writeFileSync(enough, '');
     };
-    const started = await turnAt(this.starting, this.starts);
-    const onReady = async () => {
-      started();
-      await Promise.all(this.starts);
-      warmedUp = await turnAt(this.warming);
-    };
-    try {
+    const prepare = async () => {
       console.error(`${name}: starting`);
       const dataUrl = await this.pool.createDatabase(TARGETS[backend].data);
       const shared = { releasedDir: isMixed ? this.dir : undefined, stopFile: control ? undefined : enough };
-      const result = await launch({ ...plan, ...shared, leaseMs, pauses, only, dataUrl }, { onStep, onReady });
+      return { ...plan, ...shared, leaseMs, pauses, only, dataUrl };
+    };
+    try {
+      const result = await this.launcher.launch(prepare, onStep);
       const [good, bad] = control ? ['failed, as it must', 'DID NOT FAIL AS IT MUST'] : ['passed', 'FAILED'];
       console.error(`${name}: ${result.asExpected ? good : `${bad}\n${explain(result)}`}`);
       return { plan, result };
     } catch (error) {
       console.error(`${name}: FAILED\n${inspect(error)}`);
       return { plan };
-    } finally {
-      started();
-      warmedUp();
     }
   }
 }

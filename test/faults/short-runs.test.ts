@@ -1,7 +1,7 @@
 import { describe, expect, it } from 'vitest';
 import { freshDatabase, lacks, releasedDir } from '../support/index.js';
 import { entriesOf } from './history.js';
-import { launch } from './launch.js';
+import { Launcher } from './launcher.js';
 import { explain } from './report.js';
 import type { RunOptions } from './run.js';
 import type { FaultKind } from './schedule.js';
@@ -24,20 +24,18 @@ const SHARES: Record<RunOptions['backend'], FaultKind[]> = {
 /** Every second worker of these runs is the released version. */
 const MIXED: RunOptions['backend'][] = ['redis', 'zookeeper', 'mariadb'];
 
-/** All runs start their processes before any begins to work, since that takes the machine's whole attention. */
-const starting = new Set<Promise<void>>();
+const launcher = new Launcher();
 
-async function run(backend: RunOptions['backend'], options: Partial<RunOptions>, isMixed = false) {
-  let started!: () => void;
-  starting.add(new Promise((resolve) => (started = resolve)));
-  const onReady = async () => {
-    started();
-    await Promise.all(starting);
-  };
-  const common = { backend, seed: '1', leaseMs: 4000, workers: 3, ...options };
-  return await Promise.all([freshDatabase(TARGETS[backend].data), isMixed ? releasedDir() : undefined])
-    .then(([dataUrl, released]) => launch({ ...common, dataUrl, releasedDir: released }, { onReady }))
-    .finally(started);
+function run(backend: RunOptions['backend'], options: Partial<RunOptions>, isMixed = false) {
+  return launcher.launch(async () => ({
+    backend,
+    seed: '1',
+    leaseMs: 4000,
+    workers: 3,
+    ...options,
+    dataUrl: await freshDatabase(TARGETS[backend].data),
+    releasedDir: isMixed ? await releasedDir() : undefined,
+  }));
 }
 
 describe.concurrent('a seeded run', () => {

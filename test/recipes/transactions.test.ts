@@ -105,25 +105,22 @@ describe.skipIf(lacks('postgres')).concurrent('in a fenced transaction', () => {
     expect(await database.notes()).toEqual(['booked']);
   });
 
-  it.skipIf(lacks('mysql'))(
-    "those who wait for a key's first fence row go on when MySQL rolls that back",
-    async () => {
-      const url = await freshDatabase('mysql');
-      const source = await openDataSource(url);
-      const seat = (await cluster().a.reserve('seat', '1m'))!;
-      const [entered, decline] = [new Gate(), new Gate()];
-      const declined = fencedTransaction(source, seat, () => (entered.open(), decline.opened.then(failing)));
-      await entered.opened;
-      const clicks = Promise.allSettled([1, 2, 3].map((click) => fencedTransaction(source, seat, () => click)));
-      const waiting = "SELECT 1 FROM information_schema.processlist WHERE db = DATABASE() AND info LIKE 'INSERT INTO%'";
-      await until(async () => (await source.query(waiting)).length === 3);
-      decline.open();
-      await quietly(declined);
-      const outcomes = await clicks;
-      await source.destroy();
-      expect(outcomes).toEqual([1, 2, 3].map((value) => ({ status: 'fulfilled', value })));
-    },
-  );
+  it.skipIf(lacks('mysql'))("those who wait for a key's first fence row go on when MySQL rolls that back", async () => {
+    const url = await freshDatabase('mysql');
+    const source = await openDataSource(url);
+    const seat = (await cluster().a.reserve('seat', '1m'))!;
+    const [entered, decline] = [new Gate(), new Gate()];
+    const declined = fencedTransaction(source, seat, () => (entered.open(), decline.opened.then(failing)));
+    await entered.opened;
+    const clicks = Promise.allSettled([1, 2, 3].map((click) => fencedTransaction(source, seat, () => click)));
+    const waiting = "SELECT 1 FROM information_schema.processlist WHERE db = DATABASE() AND info LIKE 'INSERT INTO%'";
+    await until(async () => (await source.query(waiting)).length === 3);
+    decline.open();
+    await quietly(declined);
+    const outcomes = await clicks;
+    await source.destroy();
+    expect(outcomes).toEqual([1, 2, 3].map((value) => ({ status: 'fulfilled', value })));
+  });
 
   it("once keeps its result only if the caller's transaction commits", async () => {
     await using database = await openDatabase();
