@@ -1,4 +1,4 @@
-import { LockUsageError, quote, LockDeadlockError } from '../../common/errors.js';
+import { LockDeadlockError, LockUsageError, quote } from '../../common/errors.js';
 import { detach } from '../../core/context/scope.js';
 import type { RecipeBackend } from '../shared/recipe-backend.js';
 import { digest, randomId } from '../shared/record-view.js';
