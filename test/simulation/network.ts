@@ -8,8 +8,9 @@ export class Link {
   private readonly until: Record<Trouble, number> = { cut: 0, silent: 0, 'lost replies': 0, slow: 0, duplicates: 0 };
   /** Each is called once, when the next request has left. */
   readonly onRequest: (() => void)[] = [];
+  /** Two, while a process that has drained closes one store and opens the next. */
+  readonly sockets = new Set<Socket>();
   private slowMs = 0;
-  private socket: Socket | undefined;
 
   constructor(
     readonly machine: Machine,
@@ -24,7 +25,7 @@ export class Link {
   suffer(trouble: Trouble, ms: number): void {
     this.until[trouble] = Math.max(this.until[trouble], this.machine.world.now + ms);
     if (trouble === 'slow') this.slowMs = ms * this.machine.random();
-    if (trouble === 'cut') this.socket?.reset();
+    if (trouble === 'cut') for (const socket of this.sockets) socket.reset();
   }
 
   delayMs(): number {
@@ -32,9 +33,10 @@ export class Link {
   }
 
   open(onReset: (cause: Error) => void): Socket {
-    this.socket = new Socket(this, onReset);
-    if (this.has('cut')) this.socket.reset();
-    return this.socket;
+    const socket = new Socket(this, onReset);
+    this.sockets.add(socket);
+    if (this.has('cut')) socket.reset();
+    return socket;
   }
 }
 
@@ -87,6 +89,7 @@ export class Socket {
 
   close(cause: Error): void {
     this.isOpen = false;
+    this.link.sockets.delete(this);
     for (const reject of this.pending) reject(cause);
     this.pending.clear();
   }

@@ -12,10 +12,10 @@ function spanOf(made: Use, about: Use[]): { heldUntil: number; goneFrom: number 
   const promised = writes
     .filter(succeeded)
     .flatMap((use) => [use.at + durationOf(use) - 1, Number(use.returned!.value)]);
-  // An extension that was not answered may be applied at any time.
+  // An extension that was not answered may be applied at any time. So may one whose repeat has found the end.
   const possible = writes.map((use) => {
     if (succeeded(use)) return endOf(use) + durationOf(use);
-    return use.returned?.code === 'LOCK_LOST' ? 0 : Infinity;
+    return use.returned?.code === 'LOCK_LOST' ? endOf(use) : Infinity;
   });
   return {
     heldUntil: Math.min(Math.max(...promised), ...releases.map(({ at }) => at)),
