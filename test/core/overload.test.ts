@@ -102,8 +102,8 @@ it('keeps up with 50 calls a second from two methods of one application', async 
   expect(ends.filter(({ error, waitedMs }) => error || waitedMs > 1000)).toEqual([]);
 });
 
-/** The key `a` has another holder at each look. Any other key is free. */
-function movingStore(roundTripMs: number) {
+/** The key `a` has another holder at each look. Any other key is free, and `withReplica` takes a second round trip. */
+function movingStore(roundTripMs: number, { withReplica = false } = {}) {
   const claims: Claim[] = [];
   const link = { context: undefined as unknown as StoreContext };
   let looks = 0;
@@ -113,7 +113,12 @@ function movingStore(roundTripMs: number) {
       claims.push(claim);
       await sleep(roundTripMs);
       claim.confirm(sentAtMonoMs, Infinity);
-      if (claim.key !== 'a') claim.grant(1n);
+      if (claim.key === 'a') return;
+      if (withReplica) {
+        claim.holdBack('no replica has acknowledged');
+        await sleep(roundTripMs);
+      }
+      claim.grant(1n);
     },
     release: async () => {},
     inspect: () =>
@@ -180,6 +185,17 @@ describe('a waiter that stays past its deadline', () => {
     claims[1].grant(1n);
     await pass(600);
     expect(all.value?.keys).toHaveLength(4);
+  });
+
+  it('gets a further key whose grant waits for a replica', async () => {
+    const { locks, claims } = movingStore(60, { withReplica: true });
+    track(locks.acquire('a', { wait: 1900 }));
+    await pass(120);
+    const both = track(locks.acquire(['a', 'b'], { wait: 2000 }));
+    await pass(1990);
+    claims[1].grant(1n);
+    await pass(600);
+    expect([both.error, both.value?.keys]).toEqual([undefined, ['a', 'b']]);
   });
 
   it('does not stay because the key had another holder an hour ago', async () => {

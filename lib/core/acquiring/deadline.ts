@@ -147,10 +147,10 @@ export class Deadline {
     });
   }
 
-  /** Whether the claim is unanswered, and too young for that to be the store's fault. */
+  /** Whether the claim awaits the store, or its replica, and is too young for that to be the store's fault. */
   private isAnswerOnItsWay(): boolean {
     const { call, claim } = this.wait;
-    if (claim?.leaseMs !== 0 || claim.heldBackBy !== undefined || this.outage) return false;
+    if (!claim?.awaitsStore || this.outage) return false;
     return this.nowMonoMs - claim.madeAtMonoMs < Math.max(SLOWER_BY * call.connection.answerMs, GRACE_MS);
   }
 
@@ -197,8 +197,9 @@ export class Deadline {
   }
 
   /** Whether the call has only just asked for a further key. */
-  private isBetweenKeys({ madeAtMonoMs }: ClaimStatus): boolean {
-    return this.wait.hasTakenKey && this.isAnswerOnItsWay() && this.nowMonoMs - madeAtMonoMs < SILENT_AFTER_MS;
+  private isBetweenKeys({ madeAtMonoMs, heldBackBy }: ClaimStatus): boolean {
+    if (!this.wait.hasTakenKey || heldBackBy !== undefined) return false;
+    return this.isAnswerOnItsWay() && this.nowMonoMs - madeAtMonoMs < SILENT_AFTER_MS;
   }
 
   /** A process that waits one call at a time looks once for each, so the look before may be a wait and a pause ago. */
