@@ -22,7 +22,7 @@ export class LockTimeoutError extends LockError {
   readonly code: 'LOCK_TIMEOUT' | 'LOCK_RATE_LIMIT' = 'LOCK_TIMEOUT';
 }
 
-/** The call was chosen to give up, to end a cycle of waits. Its work did not run. */
+/** The call was chosen to give up, to end a cycle of waits. Its work did not run, or its fenced transaction was undone. */
 export class LockDeadlockError extends LockTimeoutError {}
 
 /** The lock ended before the work did. The work may have been applied, unless it was fenced. */

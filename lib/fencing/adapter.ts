@@ -1,4 +1,5 @@
 import type { Transaction } from '../core/holding/transaction.js';
+import type { Lock } from '../core/types/lock.js';
 import type { Row } from '../sql-schema/dialects.js';
 
 export const ISOLATION_LEVELS = ['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'] as const;
@@ -12,6 +13,11 @@ export interface Supervision {
   rollBack(failure: Error): Promise<void>;
   /** Called as a fenced call begins. The result offers its failure to a savepoint around it, and says if one took it. */
   enterCall?(): (failure: Error) => boolean;
+  /**
+   * Where the fence ends before the application's transaction does: watches `lock` for the rest of that. The result ends
+   * with the database's transaction.
+   */
+  watchUntilEnd?(lock: Lock): Transaction;
 }
 
 /** What the fence needs of a data layer. `Tx` stands for one transaction, and is what the work is given. */

@@ -1,6 +1,6 @@
 import { LockLostError, LockUsageError, toError } from '../common/errors.js';
 import { currentScope, isThenable, runInside, type Scope } from '../core/context/scope.js';
-import type { Transaction } from '../core/holding/transaction.js';
+import { isStandIn, type Transaction, transactionsIn } from '../core/holding/transaction.js';
 import type { Lock } from '../core/types/lock.js';
 import { toSeconds } from '../sql-schema/dialects.js';
 import type { FullAdapter, Supervision } from './adapter.js';
@@ -95,7 +95,7 @@ export class Fence<Tx> {
       let fenced = this.tables.get(table.id);
       fenced ??= this.addTable(table, (first ? table.knownName : undefined) ?? (await table.nameIn(this.tx, first)));
       const fresh = this.addKeys(fenced, request.keys);
-      if (!asHeldLock(request.lock)) this.transaction.standIns.push(request.lock);
+      this.noteLock(request.lock);
       this.assertHeld(request);
       if (this.adapter.dialect === 'mysql') await this.boundIdleSession();
       this.raisedLate ||= !first && fresh.length > 0;
@@ -198,6 +198,15 @@ export class Fence<Tx> {
     const fenced = { rows, keys: new Map<string, FencedKey>() };
     this.tables.set(id, fenced);
     return fenced;
+  }
+
+  /** Ties the lock to the transaction, which may go on after the call. */
+  private noteLock(lock: Lock): void {
+    const { transaction, supervision, ownLevel } = this;
+    const outlasting = ownLevel === undefined ? (supervision.watchUntilEnd?.(lock) ?? transaction) : undefined;
+    if (!isStandIn(lock)) return;
+    for (const each of new Set([transaction, ...transactionsIn(currentScope())])) each.standIns.push(lock);
+    if (outlasting) lock.keepFor(outlasting);
   }
 
   /** Starts to watch the keys, and gives those whose rows have yet to be locked. */

@@ -3,7 +3,7 @@ import { describeValue, LockLostError, LockUsageError, quote, toError } from '..
 import { checkKey } from '../common/keys.js';
 import type { Duration } from '../common/values.js';
 import { currentScope } from '../core/context/scope.js';
-import { transactionsIn } from '../core/holding/transaction.js';
+import { type StandIn, type Transaction, transactionsIn } from '../core/holding/transaction.js';
 import { FENCE_LOCK, type Fenceable, type Lock } from '../core/types/lock.js';
 import { TRUSTED_SHARE } from '../store/clock.js';
 import { parseLifetime } from './shared/options.js';
@@ -66,16 +66,13 @@ export function readTicket(ticket: unknown): TicketPlace | undefined {
   }
 }
 
-/** What a fence gets in place of a lock. */
-interface StandIn {
-  readonly reservation?: HeldReservation;
-}
-
 class HeldReservation implements Reservation {
   token = 0n;
   expiresAt = new Date(0);
   readonly #call: RecipeCall;
   readonly #ended = new AbortController();
+  /** The open transactions that it fences, of those that the application began. */
+  readonly #keptFor = new Set<Transaction>();
   #heldUntilMonoMs = -Infinity;
   #hasFenced = false;
 
@@ -119,7 +116,8 @@ class HeldReservation implements Reservation {
   }
 
   async release(): Promise<void> {
-    const transactions = this.#hasFenced ? transactionsIn(currentScope()) : [];
+    const around = this.#hasFenced ? transactionsIn(currentScope()) : [];
+    const transactions = [...around, ...this.#keptFor];
     if (transactions.length === 0) return await this.#releaseNow();
     // What it fenced may not have committed yet, and would be rolled back.
     const { logger } = this.#call.backend.connection.runtime;
@@ -158,12 +156,19 @@ class HeldReservation implements Reservation {
     const key = backend.lockKeyOf(target);
     const { name, leaseMs } = backend;
     const lock = { key, keys: [key], mode: 'exclusive', backend: name, leaseMs, token, signal, assertHeld };
-    return { tokenFor: () => token, reservation: this, ...lock } as unknown as Lock;
+    const keepFor = (transaction: Transaction): void => this.#keepFor(transaction);
+    return { tokenFor: () => token, standsFor: this, keepFor, ...lock } as unknown as StandIn;
   }
 
   toJSON(): object {
     const { key, ticket, token, expiresAt } = this;
     return { key, ticket, token: String(token), expiresAt };
+  }
+
+  #keepFor(transaction: Transaction): void {
+    if (!transaction.open || this.#keptFor.has(transaction)) return;
+    this.#keptFor.add(transaction);
+    transaction.beforeRelease(() => this.#keptFor.delete(transaction));
   }
 
   #nextCall(): RecipeCall {
@@ -212,8 +217,8 @@ export async function reserve(call: RecipeCall, key: string, ttlMs: number): Pro
 export async function resume(call: RecipeCall, key: string, ticket: string): Promise<Reservation | undefined> {
   // A transaction that it fences must hear of an extension, and must end before a release takes effect.
   const fencing = transactionsIn(currentScope())
-    .flatMap(({ standIns }): StandIn[] => standIns)
-    .find(({ reservation }) => reservation?.ticket === ticket);
-  const reservation = fencing?.reservation ?? new HeldReservation(call, key, ticket);
+    .flatMap(({ standIns }) => standIns.map(({ standsFor }) => standsFor as HeldReservation))
+    .find((each) => each.ticket === ticket);
+  const reservation = fencing ?? new HeldReservation(call, key, ticket);
   return (await reservation.refresh(call)) ? reservation : undefined;
 }

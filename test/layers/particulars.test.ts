@@ -412,7 +412,7 @@ describe.skipIf(lacks('postgres'))('on PostgreSQL', () => {
       expect(await balance()).toBe(1);
     });
 
-    it('works with @Transactional() of nestjs-cls, which keeps the lock until the commit', async () => {
+    it('works with @Transactional() of nestjs-cls, which keeps a lock or a reservation until the commit', async () => {
       const layer = layers.Prisma!;
       const { id, key, balance } = await bank.openAccount();
       const adapter = {
@@ -438,6 +438,13 @@ describe.skipIf(lacks('postgres'))('on PostgreSQL', () => {
           expect((await locks.inspect(key)).holders).toHaveLength(1);
           await this.sell(id);
         }
+
+        @Transactional()
+        async confirm(ticket: string) {
+          await withPrisma(this.host.tx as any, await locks.resume(ticket), () => deposit(layer, this.host.tx, id, 1));
+          await (await locks.resume(ticket))!.release();
+          return await locks.reserve(key, '1m');
+        }
       }
       const app = await Test.createTestingModule({
         imports: [
@@ -451,6 +458,10 @@ describe.skipIf(lacks('postgres'))('on PostgreSQL', () => {
 
       await Promise.all([till.sellTwo(), till.sellTwo(), till.sellTwo(), till.sell(id)]);
       expect(await balance()).toBe(7);
+
+      const { ticket } = (await locks.reserve(key, '1m'))!;
+      expect([await till.confirm(ticket), await locks.resume(ticket)]).toEqual([undefined, undefined]);
+      expect(await balance()).toBe(8);
       await app.close();
     });
   });

@@ -73,6 +73,20 @@ describe.skipIf(lacks('postgres')).concurrent('in a fenced transaction', () => {
     expect(await b.reserve('seat', '1m')).toBeDefined();
   });
 
+  it("a reservation that is released before the commit of the application's runner lasts until then", async () => {
+    await using database = await openDatabase();
+    const { a, b } = cluster();
+    const seat = (await a.reserve('seat', '1m'))!;
+    const runner = database.source.createQueryRunner();
+    await runner.startTransaction();
+    await fencedTransaction(runner.manager, seat, database.note('booked'));
+    await seat.release();
+    const taken = await b.reserve('seat', '1m');
+    await runner.commitTransaction().finally(() => runner.release());
+    expect([taken, await database.notes()]).toEqual([undefined, ['booked']]);
+    await until(async () => !(await b.resume(seat.ticket)));
+  });
+
   it.each(['around', 'inside'])(
     'a reservation gets a connection if transactions %s its own fill the pool',
     async (where) => {

@@ -3,6 +3,7 @@ import type { Connection } from '../application/connection.js';
 import type { Awaiting } from '../context/awaiting.js';
 import { type Enclosure, isThenable, openLinks, type Scope } from '../context/scope.js';
 import { sharedState } from '../context/shared-state.js';
+import type { Lock } from '../types/lock.js';
 import type { LossListener, ReentryFrame } from './reentry-frame.js';
 import { UndoLog } from './undo-log.js';
 
@@ -22,6 +23,15 @@ export interface KeptLock {
   /** Whether a call that is known to be the transaction's has held it, and so may have left uncommitted writes. */
   guardsWrites: boolean;
 }
+
+/** What a fence gets in place of a lock from something that is none, such as a reservation. */
+export interface StandIn extends Lock {
+  readonly standsFor: object;
+  /** Puts a release off until `transaction` has ended, even if the release's async context does not tell of that one. */
+  keepFor(transaction: Transaction): void;
+}
+
+export const isStandIn = (lock: Lock): lock is StandIn => 'standsFor' in lock;
 
 /** An enclosure that is, or is part of, a transaction. */
 export interface InTransaction extends Enclosure {
@@ -53,8 +63,8 @@ export class Transaction implements InTransaction, LossListener {
   readonly transaction = this;
   readonly lockWaits = new Set<LockWait>();
   readonly undoLog = new UndoLog();
-  /** What it is fenced with besides real locks, such as the stand-in of a reservation. */
-  readonly standIns: object[] = [];
+  /** What it, or a transaction inside it, is fenced with besides real locks. */
+  readonly standIns: StandIn[] = [];
   /** Where the fence opened it, if the fence did. */
   openedIn: Scope;
   open = true;

@@ -2,6 +2,7 @@ import { LockUsageError, toError } from '../../../common/errors.js';
 import { currentScope } from '../../../core/context/scope.js';
 import { sharedState } from '../../../core/context/shared-state.js';
 import { Transaction } from '../../../core/holding/transaction.js';
+import { lossOf } from '../../../core/types/lock.js';
 import type { Row } from '../../../sql-schema/dialects.js';
 import { type Fence, fenceOf, tooLate } from '../../fence.js';
 import { fencedCallsIn } from '../../fenced-call.js';
@@ -36,6 +37,8 @@ export class StatementGate<Tx> {
   /** What fenced calls run in. A transaction that the application opened gets a new one for each outermost call. */
   transaction = new Transaction();
   savepoints = new Savepoints(this.transaction);
+  /** Spans a transaction that the application opened, from its first fenced call to its end. */
+  whole: Transaction | undefined;
   state: 'open' | 'ending' | 'ended' = 'open';
   failure: Error | undefined;
   /** Set by a stream or a cursor, whose errors do not pass the gate. */
@@ -69,6 +72,11 @@ export class StatementGate<Tx> {
   /** Whether the running call has this transaction's fenced work in its async context. */
   get callerIsAtWork(): boolean {
     return fencedCallsIn(currentScope(), this.transaction).some(({ running }) => running);
+  }
+
+  /** A reservation runs out without a signal, so it has to be asked. */
+  get lossOfStandIn(): Error | undefined {
+    return this.whole?.standIns.map(lossOf).find(Boolean);
   }
 
   /** Gives the application's transaction a new `transaction`, for its next outermost call. */
@@ -219,7 +227,8 @@ export class StatementGate<Tx> {
       const message = 'The fenced transaction was rolled back: an error had ended it, and the work went on.';
       throw new LockUsageError(message, { cause: this.firstError });
     }
-    if (this.failure) throw this.failure;
+    const failure = this.failure ?? this.lossOfStandIn;
+    if (failure) throw failure;
     if (this.transaction.open) this.fence?.assertFit();
   }
 

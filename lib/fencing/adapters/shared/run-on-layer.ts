@@ -1,8 +1,5 @@
 import { LockLostError, LockUsageError } from '../../../common/errors.js';
-import { currentScope } from '../../../core/context/scope.js';
-import type { Lock } from '../../../core/types/lock.js';
 import type { FullAdapter, IsolationLevel } from '../../adapter.js';
-import { innermostLock } from '../../fenced-keys.js';
 import { type FencedTransactionOptions, runFenced } from '../../fenced-transaction.js';
 import { gateOf, StatementGate } from './gate.js';
 import type { FencedArguments, Layer, LayerTransaction } from './layer.js';
@@ -101,11 +98,10 @@ export async function runOnLayer<Tx, T>(layer: Layer<Tx>, args: FencedArguments<
       transaction: gate === given && transaction ? transaction : gate.transaction,
       rollBack: (failure) => gate.fail(failure),
       enterCall: () => gate.savepoints.enterCall(),
+      watchUntilEnd: (lock) => watchUntilEnd(gate, lock),
     }),
   };
-  const lock = (at === 0 ? innermostLock(currentScope()) : args[0]) as Partial<Lock> | undefined;
   const workIn = (gate: StatementGate<Tx>): unknown => {
-    if (!gate.own && lock?.signal) watchUntilEnd(gate, lock as Lock);
     const tx = open?.tx ?? gate.tx;
     return layer.run ? layer.run(work, tx, gate, gate !== opened) : work(tx);
   };
