@@ -2,6 +2,9 @@ import type { Transaction } from '../core/holding/transaction.js';
 import type { Lock } from '../core/types/lock.js';
 import type { Row } from '../sql-schema/dialects.js';
 
+/** Keeps a live holder's transaction from looking idle. */
+export const KEEP_ALIVE = 'SELECT 1';
+
 export const ISOLATION_LEVELS = ['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'] as const;
 
 export type IsolationLevel = (typeof ISOLATION_LEVELS)[number];

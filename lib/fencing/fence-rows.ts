@@ -41,7 +41,7 @@ function explained(cause: unknown, keys: readonly FencedKey[]): unknown {
   if (DEADLOCKS.has(codeOf(cause))) {
     return new LockDeadlockError(
       `Cannot fence a transaction with ${quote(key)}: the database ended it, since it and another waited for each ` +
-        'other. Run it again, and nest fenced calls in one order.',
+        'other. Run it again. If you nest fenced calls, keep them in one order.',
       { key, cause },
     );
   }

@@ -1,9 +1,9 @@
-import { LockLostError, LockUsageError, toError } from '../common/errors.js';
+import { LockError, LockLostError, LockUsageError, toError } from '../common/errors.js';
 import { currentScope, isThenable, runInside, type Scope } from '../core/context/scope.js';
-import { isStandIn, type Transaction, transactionsIn } from '../core/holding/transaction.js';
+import { isStandIn, type Transaction } from '../core/holding/transaction.js';
 import type { Lock } from '../core/types/lock.js';
-import { toSeconds } from '../sql-schema/dialects.js';
-import type { FullAdapter, Supervision } from './adapter.js';
+import { codeOf, toSeconds } from '../sql-schema/dialects.js';
+import { type FullAdapter, KEEP_ALIVE, type Supervision } from './adapter.js';
 import { attached } from './attached.js';
 import { FenceRows } from './fence-rows.js';
 import type { FenceTable } from './fence-table.js';
@@ -26,6 +26,9 @@ interface Fenced {
   readonly rows: FenceRows;
   readonly keys: Map<string, FencedKey>;
 }
+
+/** PostgreSQL's answer after an error in the transaction, which a rollback to a savepoint can still mend. */
+const IN_FAILED_TRANSACTION = '25P02';
 
 const fences = attached<Transaction, Fence<unknown>>('fence');
 
@@ -205,7 +208,7 @@ export class Fence<Tx> {
     const { transaction, supervision, ownLevel } = this;
     const outlasting = ownLevel === undefined ? (supervision.watchUntilEnd?.(lock) ?? transaction) : undefined;
     if (!isStandIn(lock)) return;
-    for (const each of new Set([transaction, ...transactionsIn(currentScope())])) each.standIns.push(lock);
+    transaction.standIns.push(lock);
     if (outlasting) lock.keepFor(outlasting);
   }
 
@@ -260,7 +263,14 @@ export class Fence<Tx> {
     this.checkLocks();
     if (this.beating || this.failure) return;
     this.beating = true;
-    const done = (): void => void (this.beating = false);
-    this.adapter.query(this.tx, 'SELECT 1').then(done, done);
+    this.adapter.query(this.tx, KEEP_ALIVE).then(
+      () => (this.beating = false),
+      (error: unknown) => {
+        this.beating = false;
+        // The connection is gone. Work that sends nothing more would otherwise be told "ok".
+        const isFatal = !(error instanceof LockError) && codeOf(error) !== IN_FAILED_TRANSACTION;
+        if (isFatal && !this.closed) void this.fail(toError(error));
+      },
+    );
   }
 }

@@ -66,6 +66,9 @@ export function readTicket(ticket: unknown): TicketPlace | undefined {
   }
 }
 
+/** Those that fence an open transaction of the application's, of which no async context may tell. */
+const kept = new Set<HeldReservation>();
+
 class HeldReservation implements Reservation {
   token = 0n;
   expiresAt = new Date(0);
@@ -82,6 +85,10 @@ class HeldReservation implements Reservation {
     readonly ticket: string,
   ) {
     this.#call = call;
+  }
+
+  isResumedBy({ backend }: RecipeCall, ticket: string): boolean {
+    return ticket === this.ticket && backend === this.#call.backend;
   }
 
   /** Takes note of the store's answer to a request that was sent at `sentAtMonoMs`. */
@@ -168,7 +175,11 @@ class HeldReservation implements Reservation {
   #keepFor(transaction: Transaction): void {
     if (!transaction.open || this.#keptFor.has(transaction)) return;
     this.#keptFor.add(transaction);
-    transaction.beforeRelease(() => this.#keptFor.delete(transaction));
+    kept.add(this);
+    transaction.beforeRelease(() => {
+      this.#keptFor.delete(transaction);
+      if (this.#keptFor.size === 0) kept.delete(this);
+    });
   }
 
   #nextCall(): RecipeCall {
@@ -216,9 +227,8 @@ export async function reserve(call: RecipeCall, key: string, ttlMs: number): Pro
 /** The reservation that `ticket` stands for, or `undefined` if it has ended. */
 export async function resume(call: RecipeCall, key: string, ticket: string): Promise<Reservation | undefined> {
   // A transaction that it fences must hear of an extension, and must end before a release takes effect.
-  const fencing = transactionsIn(currentScope())
-    .flatMap(({ standIns }) => standIns.map(({ standsFor }) => standsFor as HeldReservation))
-    .find((each) => each.ticket === ticket);
+  const around = transactionsIn(currentScope()).flatMap(({ standIns }) => standIns.map(({ standsFor }) => standsFor));
+  const fencing = [...(around as HeldReservation[]), ...kept].find((each) => each.isResumedBy(call, ticket));
   const reservation = fencing ?? new HeldReservation(call, key, ticket);
   return (await reservation.refresh(call)) ? reservation : undefined;
 }

@@ -63,7 +63,7 @@ export class Transaction implements InTransaction, LossListener {
   readonly transaction = this;
   readonly lockWaits = new Set<LockWait>();
   readonly undoLog = new UndoLog();
-  /** What it, or a transaction inside it, is fenced with besides real locks. */
+  /** What it is fenced with besides real locks. */
   readonly standIns: StandIn[] = [];
   /** Where the fence opened it, if the fence did. */
   openedIn: Scope;

@@ -2,6 +2,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import { LockUsageError } from '../../common/errors.js';
 import { sharedState } from '../../core/context/shared-state.js';
 import type { Row } from '../../sql-schema/dialects.js';
+import { KEEP_ALIVE } from '../adapter.js';
 import { rowsOf, surviveHangUp } from './shared/driver-connection.js';
 import { gateOf, type StatementGate } from './shared/gate.js';
 import {
@@ -129,9 +130,12 @@ function transactionOf(tx: Internals, dialect: ServerDialect): LayerTransaction<
       gate.onEnd(replaceMethod(tx, 'transaction', (work) => viewOf(tx, gate).transaction(work)));
       // With a pooled connection of pg or mysql2, Drizzle sends the COMMIT as any other statement.
       const sendsCommit = /^(NodePg|MySql2|Neon)Session$/.test(kindOf(session));
+      // Postgres.js fails a transaction for any statement that has failed outside a savepoint. An empty one succeeds
+      // even between a savepoint's error and its rollback.
+      const keepAlive = isPostgresJs(session) ? ';' : KEEP_ALIVE;
       return {
         sees: sendsCommit ? 'all' : 'statements',
-        query: (sql) => query(plainPrepare(session), dialect, sql),
+        query: (sql) => query(plainPrepare(session), dialect, sql === KEEP_ALIVE ? keepAlive : sql),
         remove: replaceMethod(session, 'prepareQuery', behindGate(session, gate)),
       };
     },

@@ -67,8 +67,9 @@ function transactionOf(tx: Internals): LayerTransaction<Internals> {
         });
         // The hooks may ask for a lock that the transaction has kept.
         const cleanup = outermost.cleanup.bind(outermost);
-        outermost.cleanup = () => (cleanup(), void gate.transaction.end(true));
-        await commit();
+        outermost.cleanup = () => (cleanup(), gate.afterLayerCommit(), void gate.transaction.end(true));
+        // A COMMIT that fails skips the clean-up.
+        await commit().finally(() => gate.afterLayerCommit());
       };
       fenced.add(outermost);
       gate.onEnd(replaceMethod(outermost, 'commit', checkedCommit));

@@ -110,6 +110,6 @@ export function hookClient({ _engine: engine, _requestHandler: handler, _origina
       return await gate.runWork('SAVEPOINT', act).then((info) => (depths.set(gate, depth + 1), info));
     if (depth > 0) return await gate.run(() => (depths.set(gate, depth - 1), act()), action === 'rollback');
     await (action === 'commit' ? gate.commit() : gate.rollBack());
-    return await act();
+    return await act().finally(() => gate.afterLayerCommit());
   };
 }

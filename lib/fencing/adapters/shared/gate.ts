@@ -2,12 +2,13 @@ import { LockUsageError, toError } from '../../../common/errors.js';
 import { currentScope } from '../../../core/context/scope.js';
 import { sharedState } from '../../../core/context/shared-state.js';
 import { Transaction } from '../../../core/holding/transaction.js';
-import { lossOf } from '../../../core/types/lock.js';
+import type { Lock } from '../../../core/types/lock.js';
 import type { Row } from '../../../sql-schema/dialects.js';
 import { type Fence, fenceOf, tooLate } from '../../fence.js';
 import { fencedCallsIn } from '../../fenced-call.js';
+import { LockWatch } from './lock-watch.js';
 import { Savepoints } from './savepoints.js';
-import { StatementQueue } from './statements.js';
+import { StatementQueue, withoutLeadingComments } from './statements.js';
 import { endingOf, isInTransaction, type RunSql, type ServerDialect, withDriverCode } from './server.js';
 
 /** How a gate is attached to a data layer's transaction. */
@@ -37,8 +38,6 @@ export class StatementGate<Tx> {
   /** What fenced calls run in. A transaction that the application opened gets a new one for each outermost call. */
   transaction = new Transaction();
   savepoints = new Savepoints(this.transaction);
-  /** Spans a transaction that the application opened, from its first fenced call to its end. */
-  whole: Transaction | undefined;
   state: 'open' | 'ending' | 'ended' = 'open';
   failure: Error | undefined;
   /** Set by a stream or a cursor, whose errors do not pass the gate. */
@@ -51,6 +50,8 @@ export class StatementGate<Tx> {
   private undone: Promise<void> | undefined;
   private firstError: unknown;
   private restoreSession: string | undefined;
+  private watch: LockWatch | undefined;
+  private layerCommitsNext = false;
 
   constructor(
     open: { readonly tx: Tx; readonly id: unknown; intercept(gate: StatementGate<Tx>): Interception },
@@ -74,9 +75,10 @@ export class StatementGate<Tx> {
     return fencedCallsIn(currentScope(), this.transaction).some(({ running }) => running);
   }
 
-  /** A reservation runs out without a signal, so it has to be asked. */
-  get lossOfStandIn(): Error | undefined {
-    return this.whole?.standIns.map(lossOf).find(Boolean);
+  /** For `Supervision.watchUntilEnd`. */
+  watchUntilEnd(lock: Lock): Transaction {
+    (this.watch ??= new LockWatch(this, lock.leaseMs)).add(lock);
+    return this.watch.whole;
   }
 
   /** Gives the application's transaction a new `transaction`, for its next outermost call. */
@@ -103,8 +105,9 @@ export class StatementGate<Tx> {
 
   /** Runs a statement of the layer's, which may be its `COMMIT` or `ROLLBACK`. */
   statement<T>(sql: string, send: () => Promise<T>): Promise<T> {
-    this.transaction.undoLog.note(sql);
-    const ending = this.queue.callerHasTurn ? undefined : endingOf(sql);
+    const code = withoutLeadingComments(sql);
+    this.transaction.undoLog.note(code);
+    const ending = this.queue.callerHasTurn ? undefined : endingOf(code);
     return ending ? (this[ending](send) as Promise<T>) : this.runWork(sql, send);
   }
 
@@ -180,6 +183,7 @@ export class StatementGate<Tx> {
         if (send) return await send();
         // The layer gives up the connection with its own COMMIT, so the idle limit could not be lifted after that.
         if (this.restoreSession) await this.interception.query('COMMIT');
+        this.layerCommitsNext = true;
         return undefined;
       });
     } catch (error) {
@@ -189,6 +193,11 @@ export class StatementGate<Tx> {
     } finally {
       await this.end();
     }
+  }
+
+  /** After `commit` without `send`: the layer's own COMMIT has been answered, so a reservation may be released. */
+  afterLayerCommit(): void {
+    void this.watch?.whole.end(true);
   }
 
   /** Rolls back with `send`. Without it, the layer does that next. */
@@ -227,7 +236,7 @@ export class StatementGate<Tx> {
       const message = 'The fenced transaction was rolled back: an error had ended it, and the work went on.';
       throw new LockUsageError(message, { cause: this.firstError });
     }
-    const failure = this.failure ?? this.lossOfStandIn;
+    const failure = this.failure ?? this.watch?.loss;
     if (failure) throw failure;
     if (this.transaction.open) this.fence?.assertFit();
   }
@@ -250,5 +259,7 @@ export class StatementGate<Tx> {
     gates.delete(this.id);
     this.interception.remove?.();
     for (const listener of this.endListeners) listener();
+    this.watch?.stop();
+    if (!this.layerCommitsNext) void this.watch?.whole.end(!this.failure);
   }
 }

@@ -1,7 +1,6 @@
 import { toError } from '../../../common/errors.js';
 import { sharedState } from '../../../core/context/shared-state.js';
-import { isStandIn, Transaction } from '../../../core/holding/transaction.js';
-import type { Lock } from '../../../core/types/lock.js';
+import type { Transaction } from '../../../core/holding/transaction.js';
 import type { StatementGate } from './gate.js';
 
 /** How many outermost fenced calls are running in each transaction that the application opened. */
@@ -39,33 +38,4 @@ export async function inOpenTransaction<Tx, T>(gate: StatementGate<Tx>, call: ()
   });
   await leave();
   return result;
-}
-
-/** Keeps the transaction from looking idle, and gives what stands for the whole of it. */
-function keepAlive<Tx>(gate: StatementGate<Tx>, everyMs: number): Transaction {
-  const whole = new Transaction();
-  const timer = setTimeout(() => {
-    const loss = gate.lossOfStandIn;
-    if (loss) return void gate.fail(loss);
-    gate.query('SELECT 1').then(
-      () => gate.state === 'open' && timer.refresh(),
-      () => undefined,
-    );
-  }, everyMs).unref();
-  gate.onEnd(() => {
-    clearTimeout(timer);
-    void whole.end(!gate.failure);
-  });
-  return whole;
-}
-
-/** Until the application ends its transaction: keeps it from looking idle, and undoes it if the lock is lost. */
-export function watchUntilEnd<Tx>(gate: StatementGate<Tx>, lock: Lock): Transaction {
-  const { signal } = lock;
-  const onLoss = (): void => void gate.fail(toError(signal.reason));
-  signal.addEventListener('abort', onLoss);
-  gate.onEnd(() => signal.removeEventListener('abort', onLoss));
-  const whole = (gate.whole ??= keepAlive(gate, lock.leaseMs / 4));
-  if (isStandIn(lock)) whole.standIns.push(lock);
-  return whole;
 }

@@ -3,7 +3,7 @@ import type { FullAdapter, IsolationLevel } from '../../adapter.js';
 import { type FencedTransactionOptions, runFenced } from '../../fenced-transaction.js';
 import { gateOf, StatementGate } from './gate.js';
 import type { FencedArguments, Layer, LayerTransaction } from './layer.js';
-import { inOpenTransaction, watchUntilEnd } from './open-transaction.js';
+import { inOpenTransaction } from './open-transaction.js';
 
 /** Rejects as soon as a lock is lost, so that a layer whose statements pass no gate ends its transaction. */
 function lossIn<Tx>(gate: StatementGate<Tx>): Promise<never> {
@@ -98,7 +98,7 @@ export async function runOnLayer<Tx, T>(layer: Layer<Tx>, args: FencedArguments<
       transaction: gate === given && transaction ? transaction : gate.transaction,
       rollBack: (failure) => gate.fail(failure),
       enterCall: () => gate.savepoints.enterCall(),
-      watchUntilEnd: (lock) => watchUntilEnd(gate, lock),
+      watchUntilEnd: (lock) => gate.watchUntilEnd(lock),
     }),
   };
   const workIn = (gate: StatementGate<Tx>): unknown => {

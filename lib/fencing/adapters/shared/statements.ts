@@ -7,6 +7,11 @@ const NOT_CODE = /'(?:[^']|'')*'|"[^"]*"|`[^`]*`|--[^\n]*|\/\*[^]*?\*\//g;
 const READ = /^[\s(]*(select|with|show|explain|values)\b/i;
 const WRITE_OR_LOCK = /\b(insert|update|delete|merge|into|for\s+(key\s+)?share|in\s+share\s+mode)\b/i;
 
+/** Tracing tools put a comment before each statement, and before a COMMIT too. */
+export function withoutLeadingComments(sql: string): string {
+  return sql.replace(/^(?:\s+|--[^\n]*|\/\*[^]*?\*\/)+/, '');
+}
+
 /** Whether a statement neither writes nor locks rows, as far as its text shows. */
 export function isPlainRead(sql: string): boolean {
   const code = sql.replace(NOT_CODE, ' ');
