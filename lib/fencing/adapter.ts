@@ -2,9 +2,6 @@ import type { Transaction } from '../core/holding/transaction.js';
 import type { Lock } from '../core/types/lock.js';
 import type { Row } from '../sql-schema/dialects.js';
 
-/** Keeps a live holder's transaction from looking idle. */
-export const KEEP_ALIVE = 'SELECT 1';
-
 export const ISOLATION_LEVELS = ['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'] as const;
 
 export type IsolationLevel = (typeof ISOLATION_LEVELS)[number];
@@ -12,6 +9,8 @@ export type IsolationLevel = (typeof ISOLATION_LEVELS)[number];
 /** An adapter's hold on one transaction. The adapter calls `Fence.beforeCommit` and `close`. */
 export interface Supervision {
   readonly transaction: Transaction;
+  /** Set if the work's statements go unseen. The layer may then refuse a keep-alive, as beside an open savepoint. */
+  readonly isBlind?: boolean;
   /** Rolls back now, and refuses later statements with `failure`. Never rejects. */
   rollBack(failure: Error): Promise<void>;
   /** Called as a fenced call begins. The result offers its failure to a savepoint around it, and says if one took it. */

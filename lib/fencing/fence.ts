@@ -1,14 +1,15 @@
-import { LockError, LockLostError, LockUsageError, toError } from '../common/errors.js';
+import { LockLostError, LockUsageError, toError } from '../common/errors.js';
 import { currentScope, isThenable, runInside, type Scope } from '../core/context/scope.js';
 import { isStandIn, type Transaction } from '../core/holding/transaction.js';
 import type { Lock } from '../core/types/lock.js';
-import { codeOf, toSeconds } from '../sql-schema/dialects.js';
-import { type FullAdapter, KEEP_ALIVE, type Supervision } from './adapter.js';
+import { toSeconds } from '../sql-schema/dialects.js';
+import type { FullAdapter, Supervision } from './adapter.js';
 import { attached } from './attached.js';
 import { FenceRows } from './fence-rows.js';
 import type { FenceTable } from './fence-table.js';
 import { FAILURE_REMEMBERED_MS, FencedCall, fencedCallsIn } from './fenced-call.js';
 import { asHeldLock, type FencedKey, type KeyRole, watchLoss } from './fenced-keys.js';
+import { isHangUp, KEEP_ALIVE } from './keep-alive.js';
 import { type Patience, waitForTurn } from './waiting.js';
 
 /** What one `fencedTransaction` call asks for. */
@@ -26,9 +27,6 @@ interface Fenced {
   readonly rows: FenceRows;
   readonly keys: Map<string, FencedKey>;
 }
-
-/** PostgreSQL's answer after an error in the transaction, which a rollback to a savepoint can still mend. */
-const IN_FAILED_TRANSACTION = '25P02';
 
 const fences = attached<Transaction, Fence<unknown>>('fence');
 
@@ -267,9 +265,8 @@ export class Fence<Tx> {
       () => (this.beating = false),
       (error: unknown) => {
         this.beating = false;
-        // The connection is gone. Work that sends nothing more would otherwise be told "ok".
-        const isFatal = !(error instanceof LockError) && codeOf(error) !== IN_FAILED_TRANSACTION;
-        if (isFatal && !this.closed) void this.fail(toError(error));
+        // Work that sends nothing more would otherwise be told "ok".
+        if (isHangUp(error) && !this.supervision.isBlind && !this.closed) void this.fail(toError(error));
       },
     );
   }

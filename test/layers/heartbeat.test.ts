@@ -1,10 +1,13 @@
 // What the fence makes of a keep-alive statement that fails while the work waits for something else.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { LockUsageError } from 'nestjs-distributed-lock';
+import { type FenceAdapter, fencedTransaction as withAdapter } from 'nestjs-distributed-lock/fencing';
+import { fencedTransaction as withPg } from 'nestjs-distributed-lock/pg';
 import { fencedTransaction as withTypeorm } from 'nestjs-distributed-lock/typeorm';
+import { Client } from 'pg';
 import { afterAll, beforeAll, describe, expect, it } from 'vitest';
 import { openDataSource } from '../conformance/drivers/typeorm.js';
-import { lacks } from '../support/index.js';
+import { lacks, until } from '../support/index.js';
 import { type Bank, deposit, failureOf, openBank } from './bank.js';
 import { VARIANTS } from './layers/index.js';
 import { connectPg } from './layers/pg.js';
@@ -69,7 +72,59 @@ describe.skipIf(lacks('postgres')).concurrent('on PostgreSQL', () => {
     },
   );
 
-  it('nor with TypeORM', async () => {
+  it("such an error does not stop the keep-alive of the application's transaction", async () => {
+    const layer = await connectPg(bank.url, 'postgres', 2);
+    const { id, key, balance } = await bank.openAccount();
+    await locked(key, () =>
+      layer.transaction(async (tx) => {
+        await layer.fenced(tx, () => deposit(layer, tx, id, 1));
+        await failureOf(layer.savepoint(tx, (part) => slowFailure(layer.run(part, 'SELECT 1/0'))));
+        await sleep(LEASE_MS + 500);
+      }),
+    ).finally(() => layer.close());
+
+    expect(await balance()).toBe(1);
+  });
+
+  it("a layer of one's own may refuse the keep-alive", async () => {
+    const client = new Client({ connectionString: bank.url });
+    await client.connect();
+    let [inSavepoint, refused] = [false, 0];
+    const adapter: FenceAdapter<Client> = {
+      database: client,
+      dialect: 'postgres',
+      async transaction(body) {
+        await client.query('BEGIN');
+        return await body(client).finally(() => client.query('COMMIT'));
+      },
+      query: async (tx, sql) =>
+        inSavepoint ? Promise.reject(new Error(`refusal ${++refused}`)) : (await tx.query(sql)).rows,
+    };
+    const work = async () => {
+      inSavepoint = true;
+      await until(() => refused > 0);
+      inSavepoint = false;
+      return 'done';
+    };
+
+    expect(await locked('own', () => withAdapter(adapter, work)).finally(() => client.end())).toBe('done');
+  });
+
+  it.each(['in', 'after'])('a reservation is freed if its client is closed for an error %s the work', async (when) => {
+    const client = new Client({ connectionString: bank.url });
+    const locks = bank.start({ lease: LEASE_MS });
+    const seat = (await locks.reserve(`seat ${when}`, '1h'))!;
+    await client.connect();
+    await client.query('BEGIN');
+    const outcome = await failureOf(withPg(client, seat, () => when === 'in' && Promise.reject(new Error('declined'))));
+    await client.end();
+    await seat.release();
+
+    expect(outcome instanceof Error).toBe(when === 'in');
+    await until(async () => !(await locks.resume(seat.ticket)));
+  });
+
+  it('an error that a savepoint is yet to undo ends nothing with TypeORM', async () => {
     const source = await openDataSource(bank.url);
     const rows = await locked('savepoint', () =>
       withTypeorm(source, async (manager) => {

@@ -2,7 +2,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import { LockUsageError } from '../../common/errors.js';
 import { sharedState } from '../../core/context/shared-state.js';
 import type { Row } from '../../sql-schema/dialects.js';
-import { KEEP_ALIVE } from '../adapter.js';
+import { KEEP_ALIVE } from '../keep-alive.js';
 import { rowsOf, surviveHangUp } from './shared/driver-connection.js';
 import { gateOf, type StatementGate } from './shared/gate.js';
 import {

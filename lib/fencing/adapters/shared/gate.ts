@@ -147,6 +147,8 @@ export class StatementGate<Tx> {
       this.undone = this.queue.add(async () => {
         if (this.state === 'ended') return;
         await this.interception.query('ROLLBACK AND CHAIN').catch(ignore);
+        // The application may close its connection and never say ROLLBACK.
+        void this.watch?.whole.end(false);
         await this.restore();
       });
       void this.fence?.fail(failure);

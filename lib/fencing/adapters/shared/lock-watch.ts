@@ -1,11 +1,12 @@
 import { toError } from '../../../common/errors.js';
 import { isStandIn, Transaction } from '../../../core/holding/transaction.js';
 import { type Lock, lossOf } from '../../../core/types/lock.js';
-import { KEEP_ALIVE } from '../../adapter.js';
+import { isHangUp, KEEP_ALIVE } from '../../keep-alive.js';
 
 /** What the watch needs of a `StatementGate`. */
 interface Watched {
   readonly state: string;
+  readonly failure: Error | undefined;
   query(sql: string): Promise<unknown>;
   fail(failure: Error): Promise<void>;
 }
@@ -24,7 +25,7 @@ export class LockWatch {
     private readonly gate: Watched,
     leaseMs: number,
   ) {
-    this.timer = setTimeout(() => this.beat(), leaseMs / 4).unref();
+    this.timer = setTimeout(() => void this.beat(), leaseMs / 4).unref();
   }
 
   /** A reservation runs out without a signal, so it has to be asked. A lock may rightly have been released by now. */
@@ -44,12 +45,10 @@ export class LockWatch {
 
   private readonly onAbort = ({ target }: Event): void => void this.gate.fail(toError((target as AbortSignal).reason));
 
-  private beat(): void {
+  private async beat(): Promise<void> {
     const { gate, loss } = this;
-    if (loss) return void gate.fail(loss);
-    gate.query(KEEP_ALIVE).then(
-      () => gate.state === 'open' && this.timer.refresh(),
-      () => undefined,
-    );
+    if (loss) return await gate.fail(loss);
+    await gate.query(KEEP_ALIVE).catch((error: unknown) => (isHangUp(error) ? gate.fail(toError(error)) : undefined));
+    if (gate.state === 'open' && !gate.failure) this.timer.refresh();
   }
 }

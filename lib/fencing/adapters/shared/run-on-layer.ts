@@ -96,6 +96,7 @@ export async function runOnLayer<Tx, T>(layer: Layer<Tx>, args: FencedArguments<
     query: (gate, sql) => gate.query(sql),
     supervise: (gate) => ({
       transaction: gate === given && transaction ? transaction : gate.transaction,
+      isBlind: gate.interception.sees === 'nothing',
       rollBack: (failure) => gate.fail(failure),
       enterCall: () => gate.savepoints.enterCall(),
       watchUntilEnd: (lock) => gate.watchUntilEnd(lock),
