@@ -1,10 +1,17 @@
+import { redisBackend } from 'nestjs-distributed-lock/redis';
 import { describe, expect, it } from 'vitest';
 import { type RedisCluster, startRedisCluster } from '../../scripts/servers/redis-cluster.js';
-import { type RedisSentinel, startRedisSentinel, startSentinel } from '../../scripts/servers/redis-sentinel.js';
+import {
+  shutPeersOut,
+  admitPeers,
+  type RedisSentinel,
+  startRedisSentinel,
+  startSentinel,
+} from '../../scripts/servers/redis-sentinel.js';
 import { buildBackend } from '../conformance/backend-spec.js';
 import type { RunningStore } from '../conformance/store.js';
 import { addressOf, lacks, LOOPBACK, type ManagedServer, until } from '../support/index.js';
-import { command, connected, fair, LEASE_MS, redisKey, sleep } from './helpers.js';
+import { App, command, connected, fair, LEASE_MS, redisKey, sleep } from './helpers.js';
 import { runningCluster, runningSentinel } from './stores.js';
 
 interface SetUp extends AsyncDisposable {
@@ -48,6 +55,41 @@ describe.skipIf(lacks('redis-server')).concurrent('A primary', { timeout: 90_000
     await using rival = await connected((await buildBackend(store.spec('p:'))).backend);
     await rival.acquire('k', { wait: 4 * LEASE_MS });
     expect(() => held.assertHeld()).toThrow('Lost the lock');
+  });
+
+  const REFUSED = { code: 'LOCK_BACKEND', message: expect.stringContaining('may have been replaced') };
+
+  it('that the sentinels miss is not used, long before they call it down', async () => {
+    await using group = await startRedisSentinel({ canCutOff: true, downAfterMs: 120_000 });
+    const primary = await group.primary();
+    await using app = await fair(group.options);
+    await app.acquire('warm');
+    await shutPeersOut(primary);
+
+    // The wait outlasts the pause for a replica that has left.
+    await expect(app.acquire('k', { wait: 3 * LEASE_MS })).rejects.toMatchObject({ code: 'LOCK_BACKEND' });
+    await admitPeers(primary);
+    await app.acquire('k', { wait: 30_000 });
+  });
+
+  it('that has no replica and answers is not used while one sentinel is replacing it', async () => {
+    await using group = await startRedisSentinel({ canCutOff: true, downAfterMs: 120_000 });
+    const [primary, replica, leader] = [await group.primary(), await group.replica(), group.sentinels[2]!];
+    // The replica cannot come back, and cannot be promoted, so the fail-over stays under way.
+    await command(replica, 'CONFIG', 'SET', 'masteruser', 'nobody');
+    await command(replica, 'ACL', 'SETUSER', 'peer', '-replicaof', '-slaveof');
+    await command(primary, 'CLIENT', 'KILL', 'TYPE', 'replica');
+    await command(leader, 'SENTINEL', 'set', group.name, 'failover-timeout', 120_000);
+    await until(() => command(leader, 'SENTINEL', 'failover', group.name));
+    for (const sentinel of group.sentinels)
+      await command(sentinel, 'ACL', 'SETUSER', 'app', 'on', '>pw', '&*', '+@all');
+    const login = { sentinelUsername: 'app', sentinelPassword: 'pw', db: 1 };
+    // A long lease gives a sentinel on a busy machine time to answer.
+    await using app = new App(redisBackend({ ...group.options, ...login }), { lease: '1m' });
+
+    await expect(app.acquire('k', { wait: LEASE_MS })).rejects.toMatchObject(REFUSED);
+    await command(leader, 'SENTINEL', 'reset', group.name);
+    await app.acquire('k', { wait: 30_000 });
   });
 
   it('that was replaced is not used on the word of one sentinel', async () => {

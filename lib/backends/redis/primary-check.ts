@@ -5,7 +5,7 @@ import type { ConnectionSettings } from './connection.js';
 export class CutOffError extends Error {
   constructor() {
     super(
-      'no replica answers this Redis primary, and fewer than half of the sentinels or Cluster primaries confirm that ' +
+      'no replica answers this Redis primary, and the sentinels or Cluster primaries miss it or do not confirm that ' +
         'it still is one, so it may have been replaced',
     );
   }

@@ -47,6 +47,8 @@ export class ServerLink {
     private readonly makeClient: (options: RedisOptions) => Redis,
     readonly settings: LinkSettings,
     votersOn?: (link: ServerLink) => Voter[],
+    /** Only under Sentinel. */
+    private readonly isBeingReplaced?: () => Promise<boolean>,
   ) {
     this.primaryCheck = votersOn && new PrimaryCheck(this, () => votersOn(this));
     // A deposed primary goes on taking writes for a while, so we must hear of a fail-over from the sentinels.
@@ -129,7 +131,8 @@ export class ServerLink {
   private async checkLonePrimary(): Promise<void> {
     const { primaryCheck, replication, settings } = this;
     if (!primaryCheck || settings.isCluster || settings.replicas.acks === 0 || replication.needed) return;
-    if ((await primaryCheck.vote()) === undefined) throw new CutOffError();
+    // In this order, since a fail-over that ends in between then loses the vote.
+    if ((await this.isBeingReplaced?.()) || (await primaryCheck.vote()) === undefined) throw new CutOffError();
   }
 
   /** Notices a new replica or policy, a promotion under an open connection, and a subscription that has gone silent. */
