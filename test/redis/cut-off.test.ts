@@ -83,9 +83,10 @@ describe.skipIf(lacks('redis-server')).concurrent('A primary', { timeout: 90_000
     await until(() => command(leader, 'SENTINEL', 'failover', group.name));
     for (const sentinel of group.sentinels)
       await command(sentinel, 'ACL', 'SETUSER', 'app', 'on', '>pw', '&*', '+@all');
-    const login = { sentinelUsername: 'app', sentinelPassword: 'pw', db: 1 };
-    // A long lease gives a sentinel on a busy machine time to answer.
-    await using app = new App(redisBackend({ ...group.options, ...login }), { lease: '1m' });
+    // Alone in the list, or on a busy machine it might answer too long after the others.
+    const sentinels = group.options.sentinels.slice(2);
+    const login = { sentinelUsername: 'app', sentinelPassword: 'pw', db: 1, replyMapping: 'resp3' } as const;
+    await using app = new App(redisBackend({ name: group.name, sentinels, ...login }));
 
     await expect(app.acquire('k', { wait: LEASE_MS })).rejects.toMatchObject(REFUSED);
     await command(leader, 'SENTINEL', 'reset', group.name);

@@ -6,7 +6,7 @@ import { ClusterSlots, slotOf } from './cluster-slots.js';
 import { discoveryMs } from './connection.js';
 import { closedError } from './errors.js';
 import { CutOffError, type Voter } from './primary-check.js';
-import { isBeingReplaced } from './sentinel-views.js';
+import { askSentinels } from './sentinel-views.js';
 import { sentinelVoters } from './sentinel-voters.js';
 import { type LinkSettings, ServerLink } from './server-link.js';
 import { type BaseClient, isCluster } from './source.js';
@@ -102,7 +102,7 @@ export class Router {
         (base as Redis).duplicate({ ...options, ...(sentinels && { sentinels }), sentinelCommandTimeout }),
       settings,
       cluster || sentinels ? votersOn : undefined,
-      sentinels && (() => isBeingReplaced(base as Redis, settings)),
+      sentinels && ((asking) => askSentinels(base as Redis, asking)),
     );
     link.onFailure.add(() => cluster?.forget());
     this.links.set(address, link);

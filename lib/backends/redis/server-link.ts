@@ -9,6 +9,7 @@ import { CutOffError, PrimaryCheck, type Voter } from './primary-check.js';
 import type { Reply } from './protocol.js';
 import { Replication, type ReplicaPolicy } from './replication.js';
 import { scriptFor, type Script } from './script.js';
+import { isBeingReplaced, type View } from './sentinel-views.js';
 import { assertSameServer, readFacts, type ServerFacts } from './server-facts.js';
 
 /** What every link of a store needs. */
@@ -48,7 +49,7 @@ export class ServerLink {
     readonly settings: LinkSettings,
     votersOn?: (link: ServerLink) => Voter[],
     /** Only under Sentinel. */
-    private readonly isBeingReplaced?: () => Promise<boolean>,
+    private readonly askSentinels?: (link: ServerLink) => Promise<View[]>,
   ) {
     this.primaryCheck = votersOn && new PrimaryCheck(this, () => votersOn(this));
     // A deposed primary goes on taking writes for a while, so we must hear of a fail-over from the sentinels.
@@ -131,8 +132,10 @@ export class ServerLink {
   private async checkLonePrimary(): Promise<void> {
     const { primaryCheck, replication, settings } = this;
     if (!primaryCheck || settings.isCluster || settings.replicas.acks === 0 || replication.needed) return;
-    // In this order, since a fail-over that ends in between then loses the vote.
-    if ((await this.isBeingReplaced?.()) || (await primaryCheck.vote()) === undefined) throw new CutOffError();
+    // Before the vote, which a fail-over that ends in between then decides.
+    const views = this.failure ? [] : ((await this.askSentinels?.(this)) ?? []);
+    if (isBeingReplaced(views, this.facts, settings.silenceMs)) throw new CutOffError();
+    if ((await primaryCheck.vote()) === undefined) throw new CutOffError();
   }
 
   /** Notices a new replica or policy, a promotion under an open connection, and a subscription that has gone silent. */
