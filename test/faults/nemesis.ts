@@ -145,7 +145,8 @@ export class Injection {
 
   private async evict(): Promise<void> {
     await using operator = await openLocker(this.stage.target.spec, this.stage.leaseMs);
-    await operator.locks.ping();
+    // After the step before, a shard of a Cluster that no worker has needed yet may still be in its quiet period.
+    await until(() => operator.locks.ping().then(() => true), { timeoutMs: 4 * this.stage.leaseMs });
     await this.strike('linger');
     if (this.step.besides) for (const proxy of this.victim.proxies) proxy.silence();
     const from = monoMs();
